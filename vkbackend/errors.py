@@ -1,0 +1,9 @@
+"""The failures that a user can expect. Each message is one line: the cause, then the way out."""
+
+
+class Error(Exception):
+    """An expected failure: bad input, a job that doesn't fit, or a device that can't serve it."""
+
+
+class SettingError(Error):
+    """A setting whose value is wrong whatever the model and device."""
