@@ -1,0 +1,1 @@
+"""Model files: reading GGUF, converting to it, and fetching it from a hub."""
