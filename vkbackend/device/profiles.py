@@ -1,0 +1,168 @@
+"""What `--limits` means: built-in device profiles, files from `probe --json`, and lists of limits."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from importlib.resources import files
+from typing import Any
+
+from vkalloc import FIELD_NAMES, parse_size
+from vkbackend.errors import SettingError
+
+_FILE_VERSION = 1
+# Far above any report, and small enough that a model given by mistake isn't read into memory.
+_LARGEST_FILE = 1 << 22
+_WRITE_A_FILE = "write one with `vkinfer probe --json`"
+
+# The public reports don't record shaderIntegerDotProduct, so a profile's silence about it means nothing.
+_OFF_UNLESS_GIVEN = ("shaderFloat16", "cooperativeMatrix", "cooperativeMatrix2")
+_SWITCHES = (*_OFF_UNLESS_GIVEN, "shaderIntegerDotProduct")
+_COUNTS = ("subgroupSize", "minSubgroupSize", "maxSubgroupSize", "coreCount")
+_LABELS = ("deviceName", "deviceType")
+_TRIPLES = ("maxComputeWorkGroupCount", "cooperativeMatrixShape")
+_FACTS = (*_COUNTS, *_LABELS, "cooperativeMatrixShape")
+_KEYS = {key.lower(): key for key in (*FIELD_NAMES, *_SWITCHES, *_FACTS)}
+_TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+_DEVICES: dict[str, dict[str, Any]] = {
+    entry["id"]: entry for entry in json.loads(files(__package__).joinpath("profiles.json").read_bytes())["devices"]
+}
+BUILT_IN = tuple(_DEVICES)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Only what was given: `limits` by field of `vkalloc.Limits`, `features` by Vulkan's name."""
+
+    name: str | None = None
+    limits: dict[str, Any] = field(default_factory=dict)
+    features: dict[str, Any] = field(default_factory=dict)
+
+
+def parse_limits(text: str) -> Profile:
+    """Read at most one profile or file and any NAME=VALUE items, separated by commas. The items win."""
+    items = [text] if _is_file(text) else [item.strip() for item in text.split(",") if item.strip()]
+    if not items:
+        raise _error(f"nothing is given; name a profile such as {BUILT_IN[0]}, or a limit such as maxBufferSize=2GiB")
+    settings = [item for item in items if "=" in item and not _is_file(item)]
+    devices = [_find_device(item) for item in items if item not in settings]
+    if len(devices) > 1:
+        raise _error(f"{devices[0][0]} and {devices[1][0]} are both profiles; give one, then any NAME=VALUE items")
+    name, values = devices[0] if devices else (None, {})
+    values |= dict(map(_parse_setting, settings))
+    return Profile(
+        name,
+        limits={FIELD_NAMES[key]: value for key, value in values.items() if key in FIELD_NAMES},
+        features={key: value for key, value in values.items() if key not in FIELD_NAMES},
+    )
+
+
+def _error(problem: str) -> SettingError:
+    return SettingError(f"--limits: {problem}")
+
+
+def _is_file(text: str) -> bool:
+    return os.path.isfile(os.path.expanduser(text))
+
+
+def _nearest(word: str, names: Iterable[str]) -> str | None:
+    by_lower = {name.lower(): name for name in names}
+    word = word.lower()
+    matches = [name for name in by_lower if word and word in name] or list(by_lower)
+    cutoff = 0.6 if len(matches) == len(by_lower) else 0.0
+    return next((by_lower[match] for match in get_close_matches(word, matches, 1, cutoff)), None)
+
+
+def _find_device(item: str) -> tuple[str, dict[str, Any]]:
+    """The name and values of a built-in profile or a file."""
+    if item.lower() in _DEVICES:
+        return item.lower(), _device_values(_DEVICES[item.lower()], item)
+    if item.lower().endswith(".json") or "/" in item or "\\" in item or os.path.exists(item):
+        return item, _device_values(_selected_device(item), item)
+    if item.lower() in _KEYS:
+        raise _error(f"{item} has no value; write {_KEYS[item.lower()]}=VALUE")
+    nearest = _nearest(item, BUILT_IN)
+    way_out = f"did you mean {nearest}?" if nearest else f"the profiles are {', '.join(BUILT_IN)}"
+    raise _error(f"{item!r} is not a profile, a file or NAME=VALUE; {way_out}")
+
+
+def _selected_device(path: str) -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            # From bytes, json detects UTF-16 and byte-order marks, which PowerShell's `>` writes.
+            report = json.loads(file.read(_LARGEST_FILE))
+    except OSError as error:
+        raise _error(f"cannot read {path}: {error.strerror}; {_WRITE_A_FILE}") from None
+    except (ValueError, RecursionError):
+        raise _error(f"{path} is not JSON; {_WRITE_A_FILE}") from None
+
+    devices = report.get("devices") if isinstance(report, dict) else None
+    if not isinstance(devices, list) or not devices or not all(isinstance(device, dict) for device in devices):
+        raise _error(f"{path} lists no devices; {_WRITE_A_FILE}")
+    if report.get("version") != _FILE_VERSION:
+        raise _error(f"{path} has version {report.get('version')!r}, not {_FILE_VERSION}; {_WRITE_A_FILE}")
+    selected: list[dict[str, Any]] = [device for device in devices if device.get("selected")] or devices
+    if len(selected) > 1:
+        raise _error(f'{path} doesn\'t single out a device; set "selected" to true for just one')
+    return selected[0]
+
+
+def _device_values(device: dict[str, Any], source: str) -> dict[str, Any]:
+    values: dict[str, Any] = dict.fromkeys(_OFF_UNLESS_GIVEN, False)
+    for key, value in device.items():
+        if key.lower() in _KEYS and value is not None:
+            key = _KEYS[key.lower()]
+            values[key] = _checked(key, value, f"{key} in {source}")
+    if not values.keys() & FIELD_NAMES.keys():
+        raise _error(f"{source} gives no limits for its device; {_WRITE_A_FILE}")
+    return values
+
+
+def _parse_setting(item: str) -> tuple[str, Any]:
+    name, _, text = (part.strip() for part in item.partition("="))
+    key = _KEYS.get(name.lower())
+    if key is None:
+        settable = (*FIELD_NAMES, *_SWITCHES)
+        nearest = _nearest(name, settable)
+        way_out = f"did you mean {nearest}?" if nearest else f"the names are {', '.join(settable)}"
+        raise _error(f"no limit is named {name!r}; {way_out}")
+    if key in _FACTS:
+        raise _error(f"{key} is a fact of the device and can't be set; leave it out")
+    if key in _SWITCHES:
+        return key, _checked(key, _TRUTH.get(text.lower(), text), key)
+    try:
+        number = parse_size(text)
+    except ValueError as error:
+        raise _error(f"{key}: {error}") from None
+    return key, _checked(key, [number] * 3 if key in _TRIPLES else number, key)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _requirement(key: str) -> tuple[Callable[[Any], bool], str]:
+    if key in _SWITCHES:
+        return lambda value: isinstance(value, bool), "true or false"
+    if key in _LABELS:
+        return lambda value: isinstance(value, str), "a string"
+    if key in _TRIPLES:
+        return lambda value: isinstance(value, list) and len(value) == 3 and all(map(_is_count, value)), (
+            "a whole number above zero on each of three axes"
+        )
+    if key == "minStorageBufferOffsetAlignment":
+        return lambda value: _is_count(value) and value.bit_count() == 1, "a power of two"
+    if key == "coreCount":  # zero where the driver doesn't tell
+        return lambda value: type(value) is int and value >= 0, "a whole number"
+    return _is_count, "a whole number above zero"
+
+
+def _checked(key: str, value: Any, where: str) -> Any:
+    holds, expected = _requirement(key)
+    if not holds(value):
+        raise _error(f"{where} is {json.dumps(value)}; it must be {expected}")
+    return tuple(value) if key in _TRIPLES else value
