@@ -1,0 +1,63 @@
+"""Small seeded models, and llama.cpp's logits for them. Both are made once and kept between runs."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import peer_logits
+import shape_model
+from tests.support.tools import cache_dir, peer_prefix, require
+
+
+def tiny_model(shape_name: str, mix: str = "Q4_K_M", seed: int = 0, *, header_only: bool = False, **changes) -> Path:
+    """A GGUF file of one of `shape_model.SHAPES`, with `changes` to its fields. It is shared: don't alter it."""
+    shape = replace(shape_model.SHAPES[shape_name], **changes)
+    key = _digest(Path(shape_model.__file__), shape, mix, seed, header_only)
+    path = cache_dir() / f"{shape_name}-{key}.gguf"
+    return _made_once(path, lambda draft: shape_model.write(shape, draft, mix, seed, header_only))
+
+
+def peer_logits_for(
+    path: Path, ids: Sequence[int], kv: str = "f32", yarn: tuple[float, int] | None = None
+) -> np.ndarray:
+    """llama.cpp's float32 logits, [len(ids), vocab]. Give it 32 ids or more: below that it rounds to int8.
+
+    VKINFER_PEER_LOGITS names another folder for the results, to carry them to a host without llama.cpp.
+    """
+    id_list = ",".join(str(int(token)) for token in ids)
+    options = ["--kv", kv, *(["--yarn", str(float(yarn[0])), str(int(yarn[1]))] if yarn else [])]
+
+    def run_peer(draft: Path) -> None:
+        require((peer_prefix() / "lib" / "libllama.so").exists(), f"llama.cpp's library in {peer_prefix()}")
+        # A process of its own, as llama.cpp aborts on some errors and brings its own Vulkan loader.
+        subprocess.run([sys.executable, peer_logits.__file__, path, id_list, draft, *options], check=True)
+
+    folder = Path(os.environ.get("VKINFER_PEER_LOGITS") or cache_dir())
+    key = _digest(Path(path), id_list, options, hashlib.sha256(Path(peer_logits.__file__).read_bytes()).hexdigest())
+    return np.load(_made_once(folder / f"peer-logits-{key}.npy", run_peer))
+
+
+def _digest(file: Path, *arguments: object) -> str:
+    digest = hashlib.sha256(repr(arguments).encode())
+    with file.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()[:20]
+
+
+def _made_once(path: Path, make: Callable[[Path], object]) -> Path:
+    """The rename is atomic, so parallel workers at worst both make the file, and never see half of it."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            make(draft)
+            draft.replace(path)
+    return path
