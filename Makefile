@@ -1,0 +1,45 @@
+# make demo     install what is missing and complete a prompt with a small real model
+# make test     the linters and every test
+# make quick    the tests that aren't marked slow
+# make lint     the linters alone
+# make shaders  compile shaders/ to the SPIR-V that ships in the wheel
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+INSTALLED_DEV := .venv/.installed-dev
+
+.PHONY: demo test quick lint shaders system
+
+demo: $(INSTALLED)
+	$(BIN)/vkinfer run -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "The capital of France is" -n 32 --temp 0
+
+test: lint
+	$(BIN)/pytest -n 2
+
+quick: $(INSTALLED_DEV)
+	$(BIN)/pytest -n 2 -m "not slow"
+
+lint: $(INSTALLED_DEV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+shaders: $(INSTALLED_DEV)
+	$(BIN)/python tools/build_shaders.py
+
+system:
+	@PYTHON="$(PYTHON)" sh tools/install_system_packages.sh
+
+# pip comes last in a new environment, so one that failed half-way is made again.
+$(BIN)/pip: | system
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check -e .
+	@touch $@
+
+$(INSTALLED_DEV): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check -e ".[dev]"
+	@touch $(INSTALLED) $@
