@@ -57,6 +57,8 @@ def _lowest_place(alive: list[_Tenant], size: int, capacity: int) -> tuple[int, 
     """`alive` is sorted by place, and `size` fits an empty arena."""
     arena = offset = 0
     for tenant in alive:
+        if tenant.arena < arena:
+            continue
         if (arena, offset + size) <= (tenant.arena, tenant.offset):
             break
         offset = tenant.padded_end
