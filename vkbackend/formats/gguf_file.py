@@ -56,7 +56,7 @@ class GGUFFile:
         try:
             with self._handle() as file:
                 self._read_header(file)
-            self._refuse_projector()
+            self._require_whole_model()
             if not header_only:
                 self._require_data()
         except BaseException:
@@ -183,12 +183,15 @@ class GGUFFile:
             )
         return TensorInfo(name, shape, kind, offset, prod(shape[:-1]) * kind.row_bytes(shape[-1]))
 
-    def _refuse_projector(self) -> None:
+    def _require_whole_model(self) -> None:
         if (
             str(self.metadata.get("general.architecture")) == "clip"
             or str(self.metadata.get("general.type")) == "mmproj"
         ):
             raise self._error("is a vision projector, not a language model; pass the file without mmproj in its name")
+        parts = self.metadata.get("split.count")
+        if isinstance(parts, int) and parts > 1:
+            raise self._error(f"is one of {parts} parts of a model; join them with `llama-gguf-split --merge`")
 
     def _require_data(self) -> None:
         size = self._identity.st_size

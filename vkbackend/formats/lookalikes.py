@@ -3,6 +3,10 @@
 _OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 
 
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.startswith(b"version https://git-lfs")
+
+
 def explain_foreign_file(start: bytes) -> str:
     """What a file that begins with `start`, and not with the GGUF magic, is, and what to do about it."""
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -10,7 +14,7 @@ def explain_foreign_file(start: bytes) -> str:
         return "is empty; download it again"
     if b"GGUF".startswith(start) or not start.strip(b"\0"):
         return "looks like an unfinished download; download it again"
-    if text.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(start):
         return "is a Git LFS pointer, not the model; run `git lfs pull` in its repository, or use -hf"
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<!--", b"<?xml")):
         return "is an HTML page, not the model; download it from the file's direct link, or use -hf"

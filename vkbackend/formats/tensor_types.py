@@ -67,5 +67,7 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 def to_float32(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
     """The values in the bytes of one of FLOAT_TYPES."""
     if type_name == "BF16":  # the upper half of a float32
-        return np.left_shift(raw.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+        widened = raw.view("<u2").astype(np.uint32)
+        widened <<= 16
+        return widened.view(np.float32)
     return raw.view({"F32": "<f4", "F16": "<f2"}[type_name]).astype(np.float32, copy=False)

@@ -1,0 +1,121 @@
+"""Getting a model from the Hugging Face hub, or from the cache of an earlier fetch."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from vkbackend.errors import Error, SettingError
+from vkbackend.formats.atomic import atomic_path
+from vkbackend.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, shard_names
+from vkbackend.formats.hub_repository import Repository
+from vkbackend.formats.messages import printable, reason
+from vkbackend.formats.progress import Progress
+
+# Raise it when the converter's output or the cache's layout changes, so that older entries are left alone.
+CACHE_VERSION = 1
+
+_REPOSITORY = re.compile(r"\w[\w.\-]{0,95}(/\w[\w.\-]{0,95})?", re.ASCII)
+_QUANT = re.compile(r"\w[\w.\-]{0,63}", re.ASCII)
+_QUANT_IN_NAME = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)(?![A-Z0-9])")
+_SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+_PREFERRED_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+
+
+def fetch_model(spec: str, progress: Progress | None = None) -> Path:
+    """The GGUF file for `REPO[:QUANT]`. One fetched before is returned without touching the network."""
+    name, colon, quant = spec.strip().partition(":")
+    if not _REPOSITORY.fullmatch(name) or (colon and not _QUANT.fullmatch(quant)):
+        raise SettingError(f"-hf '{printable(spec)}' is malformed; write OWNER/NAME or OWNER/NAME:QUANT")
+    quant = quant.upper()
+    entry = platformdirs.user_cache_path("vkinfer", appauthor=False) / f"models-v{CACHE_VERSION}"
+    entry /= name.replace("/", "--")
+    # The hub's client keeps downloads in its own cache; a note here says which of them answered this request.
+    note = entry / f"{quant or 'default'}.path"
+    with suppress(OSError, ValueError):
+        if (noted := Path(note.read_text("utf-8"))).is_file():
+            return noted
+
+    repository = Repository(name, progress)
+    try:
+        entry.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"can't create {printable(entry, 1000)}: {reason(error)}; make that folder writable") from None
+    if any(map(_is_model, repository.files)):
+        model = repository.download(_choose_gguf(repository, quant))
+    else:
+        model = _converted(repository, quant or "F16", entry, progress)
+    with atomic_path(note) as temporary:
+        temporary.write_text(str(model), "utf-8")
+    return model
+
+
+def fetch_source(repo_or_folder: str | os.PathLike[str], progress: Progress | None = None) -> Path:
+    """A folder that `convert` can read: the one given, or else a download of the repository of that name."""
+    source = os.fspath(repo_or_folder)
+    if os.path.exists(source):
+        return Path(source)
+    if not _REPOSITORY.fullmatch(source):
+        raise Error(f"{printable(source, 1000)} does not exist; name a model's folder, or a repository as OWNER/NAME")
+    return _download_checkpoint(Repository(source, progress))
+
+
+def _is_model(file: str) -> bool:
+    return file.lower().endswith(".gguf") and not re.search("mmproj|imatrix", file.lower().rpartition("/")[2])
+
+
+def _quant_of(file: str) -> str:
+    stem = file.rpartition("/")[2][: -len(".gguf")].upper()
+    return str((_QUANT_IN_NAME.findall(stem) or [stem])[-1])
+
+
+def _choose_gguf(repository: Repository, quant: str) -> str:
+    # Where files share a quantization the shortest name wins, which puts a whole file before a split one.
+    files = sorted(filter(_is_model, repository.files), key=lambda file: (len(file), file), reverse=True)
+    by_quant = {_quant_of(file): file for file in files}
+    wanted = (quant, f"UD-{quant}") if quant else _PREFERRED_QUANTS if len(by_quant) > 1 else tuple(by_quant)
+    choices = printable(", ".join(sorted(by_quant)), 1000)
+    file = next((by_quant[name] for name in wanted if name in by_quant), None)
+    if file is None:
+        raise Error(f"{repository.name} has no {wanted[0]} file; write {repository.name}:QUANT with one of {choices}")
+    if _SPLIT_SUFFIX.search(file):
+        raise Error(
+            f"{repository.name} splits {printable(_quant_of(file))} into several files; choose another of {choices}, "
+            "or download the parts and join them with `llama-gguf-split --merge`"
+        )
+    return file
+
+
+def _converted(repository: Repository, quant: str, entry: Path, progress: Progress | None) -> Path:
+    from vkbackend.formats.convert import OUTTYPES, convert
+
+    if quant.lower() not in OUTTYPES:
+        choices = ", ".join(OUTTYPES).upper()
+        raise Error(f"{repository.name} has no GGUF files, and {quant} can't be made from it; choose one of {choices}")
+    model = entry / f"{repository.name.rpartition('/')[2]}-{quant}.gguf"
+    if not model.exists():
+        convert(_download_checkpoint(repository), model, quant, progress)
+    return model
+
+
+def _download_checkpoint(repository: Repository) -> Path:
+    from vkbackend.formats.convert_llama import LlamaConfig
+
+    files = repository.files
+    if "config.json" not in files or not {SINGLE_FILE, SHARD_INDEX} & files:
+        raise Error(f"{repository.name} has no {SINGLE_FILE} with a config.json; choose a repository that has, or GGUF")
+    config = repository.download("config.json")
+    LlamaConfig(config)  # refuses another architecture before its weights are fetched
+    weights = [SINGLE_FILE] if SINGLE_FILE in files else shard_names(repository.download(SHARD_INDEX))
+    for file in [*(file for file in _TOKENIZER_FILES if file in files), *weights]:
+        repository.download(file)
+    return config.parent
