@@ -1,0 +1,47 @@
+"""Turning generated tokens into text as they arrive."""
+
+import codecs
+from collections.abc import Iterable
+
+from vkbackend.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Holds back half a character, and text that may turn out to start a stop string.
+
+    The output ends before the first stop string to be completed, however the tokens divide the text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stop: Iterable[str] = ()) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+
+    def push(self, token_id: int) -> str:
+        """The text that this token makes certain."""
+        return self._release(self._tokenizer.piece(token_id), final=False)
+
+    def flush(self) -> str:
+        """Whatever is still held, once there are no more tokens."""
+        return self._release(b"", final=True)
+
+    def _release(self, piece: bytes, final: bool) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + self._decoder.decode(piece, final)
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]
+        certain = len(text) if final else self._possible_stop(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest ending of `text` that begins a stop string starts."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)

@@ -1,0 +1,121 @@
+"""A model's tokenizer, built from its GGUF metadata."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from vkbackend.errors import Error
+from vkbackend.text.byte_level import ByteLevelBPE
+from vkbackend.text.sentence_piece import SentencePiece
+from vkbackend.text.vocabulary import TokenKind, Vocabulary
+
+_SCHEMES: dict[str, type[ByteLevelBPE] | type[SentencePiece]] = {"gpt2": ByteLevelBPE, "llama": SentencePiece}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# Many files name only one of the tokens that end a reply, and some mark these as ordinary text.
+_ENDING_TOKENS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<turn|>",
+    "<eos>",
+    "</s>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",
+)
+
+
+class Tokenizer:
+    """Gives the ids that llama.cpp gives. `bos` and `eos` are None where the model has no such token."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        name = str(metadata.get("tokenizer.ggml.model", "none"))
+        if name not in _SCHEMES:
+            raise Error(
+                f"the model's tokenizer {name[:60]!r} is not supported; "
+                "use a model with a byte-level BPE (gpt2) or SentencePiece (llama) vocabulary"
+            )
+        vocabulary = Vocabulary(metadata)
+        self._scheme = scheme = _SCHEMES[name](vocabulary)
+        self._tokens, self._kinds = vocabulary.tokens, vocabulary.kinds
+        self.size = len(self._tokens)
+        self.bos = vocabulary.token_id("bos", scheme.default_bos)
+        self.eos = vocabulary.token_id("eos", scheme.default_eos)
+        self.add_bos = vocabulary.setting("add_bos_token", scheme.default_add_bos) and self.bos is not None
+        self._add_eos = vocabulary.setting("add_eos_token", False)
+
+        named = [vocabulary.ids[token] for token in _ENDING_TOKENS if token in vocabulary.ids]
+        self._kinds[named] = TokenKind.CONTROL
+        endings = [self.eos, *named, *map(vocabulary.token_id, _ENDING_ROLES)]
+        self.end_of_generation = frozenset(index for index in endings if index is not None)
+        self._user_defined = self._longest_first(TokenKind.USER_DEFINED)
+        self._special = self._longest_first(TokenKind.USER_DEFINED, TokenKind.CONTROL, TokenKind.UNKNOWN)
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds the BOS and EOS that the model asks for. Without `parse_special`, the names of control
+        tokens in `text` stay text.
+        """
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise Error(f"the text is not valid Unicode at character {error.start:,}; pass it as UTF-8") from None
+        ids = [self.bos] if add_special and self.add_bos and self.bos is not None else []
+        encode_word = cache(self._scheme.encode_word)
+        for part in self._partition(text, self._special if parse_special else self._user_defined):
+            if isinstance(part, int):
+                ids.append(part)
+            elif part:
+                for word in self._scheme.split(part):
+                    ids += encode_word(word)
+        if add_special and self._add_eos and self.eos is not None:
+            ids.append(self.eos)
+        return ids
+
+    def piece(self, token_id: int) -> bytes:
+        """What a token adds to the output, which may be part of a character. Control tokens add nothing."""
+        if not 0 <= token_id < self.size:
+            raise Error(f"there is no token {token_id}; this model's ids run from 0 to {self.size - 1}")
+        token, kind = self._tokens[token_id], int(self._kinds[token_id])
+        if kind == TokenKind.NORMAL:
+            return self._scheme.token_bytes(token)
+        if kind == TokenKind.BYTE:
+            match = _BYTE_TOKEN.fullmatch(token)
+            return bytes.fromhex(match[1]) if match else self._scheme.token_bytes(token)
+        return token.encode() if kind == TokenKind.USER_DEFINED else b""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The pieces joined. Ids that begin with BOS are a whole text, and lose the space that SentencePiece added."""
+        ids = list(ids)
+        text = b"".join(map(cache(self.piece), ids)).decode("utf-8", "replace")
+        return text.removeprefix(" ") if self._scheme.adds_space and ids[:1] == [self.bos] else text
+
+    def _longest_first(self, *kinds: TokenKind) -> list[int]:
+        ids = [index for index in np.flatnonzero(np.isin(self._kinds, kinds)).tolist() if self._tokens[index]]
+        return sorted(ids, key=lambda index: -len(self._tokens[index].encode()))
+
+    def _partition(self, text: str, special_ids: list[int]) -> list[str | int]:
+        """`text` with these tokens cut out as ids. Where two overlap, the earlier in `special_ids` wins."""
+        parts: list[str | int] = [text]
+        characters = set(text)
+        for index in special_ids:
+            token = self._tokens[index]
+            if characters.issuperset(token) and token in text:
+                parts = [piece for part in parts for piece in _cut_out(part, token, index)]
+        return parts
+
+
+def _cut_out(part: str | int, token: str, token_id: int) -> list[str | int]:
+    if isinstance(part, int):
+        return [part]
+    between = part.split(token)
+    pieces: list[str | int] = [token_id] * (2 * len(between) - 1)
+    pieces[::2] = between
+    return pieces
