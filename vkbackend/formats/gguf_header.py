@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vkbackend.formats.messages import printable
 
@@ -38,14 +39,20 @@ class CutShort(Exception):
 class StringArray(Sequence[str]):
     """Length-prefixed strings, decoded on first use: planning a job never looks at the vocabulary."""
 
-    def __init__(self, raw: bytes, bounds: Sequence[int]) -> None:
+    def __init__(self, raw: bytes, bounds: NDArray[np.int64]) -> None:
         self._raw = raw
         self._bounds = bounds
 
     @cached_property
     def _strings(self) -> list[str]:
         raw, prefix = self._raw, _LENGTH.size
-        return [raw[start + prefix : end].decode("utf-8", "replace") for start, end in pairwise(self._bounds)]
+        # With the lengths zeroed, one decode and one split do the work, unless a string has a NUL of its own.
+        zeroed = np.frombuffer(raw, np.uint8).copy()
+        for byte in range(prefix):
+            zeroed[self._bounds[:-1] + byte] = 0
+        if len(zeroed) - np.count_nonzero(zeroed) == prefix * len(self):
+            return str(zeroed.data, "utf-8", "replace").split("\0" * prefix)[1:]
+        return [raw[start + prefix : end].decode("utf-8", "replace") for start, end in pairwise(self._bounds.tolist())]
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -135,7 +142,7 @@ class HeaderReader:
             except (struct.error, OverflowError):
                 continue  # ran off what is loaded: _load reads on, or says why it can't
         raw = bytes(self.take(end - start))
-        return StringArray(raw, array("q", (np.frombuffer(bounds, np.int64) - start).tobytes()))
+        return StringArray(raw, np.frombuffer(bounds, np.int64) - start)
 
     def _load(self, end: int) -> None:
         if end > MAX_HEADER_BYTES:

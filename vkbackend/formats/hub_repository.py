@@ -42,9 +42,11 @@ class Repository:
         except Exception as error:
             raise self._failure(f"{printable(file)} from {self.name}", error) from None
 
-    def _failure(self, what: str, error: Exception) -> Error:
-        from huggingface_hub.errors import GatedRepoError
+    def _failure(self, what: str, error: BaseException) -> Error:
+        from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 
+        if isinstance(error, LocalEntryNotFoundError):  # says only that the cache couldn't stand in
+            error = error.__cause__ or error
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, GatedRepoError):
             return Error(f"{self.name} is gated; accept its terms on the hub, then log in with `hf auth login`")
