@@ -37,13 +37,13 @@ def test_smollm(model):
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_pre_tokenizer(name, tmp_path):
     settings = byte_level_settings()
-    # A merge for every pair of bytes in the shuffled text makes its cuts show too.
     path = write_vocabulary(tmp_path / "v.gguf", settings | {"pre": name} | every_pair(settings))
     text = ALL_SAMPLES + SHUFFLED + "  "
     assert load_tokenizer(path).encode(text) == peer_ids(path, text)
 
 
 def every_pair(settings):
+    """Adds a merge for every pair of bytes in the shuffled text, so that its cuts show too."""
     spelling = bytes_to_unicode()
     pairs = sorted(set(pairwise(spelling[byte] for byte in SHUFFLED.encode())))
     tokens = sorted(set(map("".join, pairs)) - set(settings["tokens"]))

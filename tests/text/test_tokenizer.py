@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import sentencepiece
+
+from tests.support.models import tiny_model
+from tests.support.smollm import smollm_f16
+from tests.text.vocabularies import (
+    ALL_SAMPLES,
+    PROSE,
+    SAMPLES,
+    byte_level_settings,
+    in_memory,
+    load_tokenizer,
+    sentencepiece_settings,
+    train_sentencepiece,
+)
+from vkbackend.errors import Error
+from vkbackend.text.pre_tokenizers import PRE_TOKENIZERS
+
+PLAIN = "\n".join(text for name, text in SAMPLES.items() if name != "special")
+RUNS = ["a", "A", " ", "\n", "7", "漢"]
+
+
+@pytest.mark.parametrize("settings", [byte_level_settings, sentencepiece_settings])
+@pytest.mark.parametrize("text", [PLAIN, "", " ", "  lead", "a<tool>"])
+def test_round_trip(settings, text):
+    tokenizer = in_memory(settings())
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_ids_equal_the_sentencepiece_library():
+    reference = sentencepiece.SentencePieceProcessor(model_proto=train_sentencepiece())
+    assert in_memory(sentencepiece_settings()).encode(PLAIN, add_special=False) == reference.encode(PLAIN)
+
+
+def test_control_tokens_are_silent_and_can_stay_text():
+    tokenizer = in_memory(byte_level_settings())
+    assert tokenizer.encode("<|im_end|>") == [tokenizer.eos]
+    assert tokenizer.piece(tokenizer.eos) == b""
+    assert tokenizer.decode(tokenizer.encode("<|im_end|>", parse_special=False)) == "<|im_end|>"
+
+
+def test_bos_and_eos_are_added_as_the_model_asks():
+    tokenizer = in_memory(sentencepiece_settings() | {"add_eos_token": True})
+    assert tokenizer.encode("the") == [1, *tokenizer.encode("the", add_special=False), 2]
+    assert in_memory(byte_level_settings() | {"pre": "llama3"}).add_bos
+    assert not in_memory(byte_level_settings() | {"pre": "llama3", "add_bos_token": False}).add_bos
+    assert in_memory(byte_level_settings() | {"bos_token_id": 2**32 - 1}).bos is None
+
+
+def test_end_of_generation_includes_tokens_known_by_name():
+    settings = byte_level_settings()
+    tokenizer = in_memory(settings | {"eos_token_id": 5, "eot_token_id": 6})
+    assert {5, 6, settings["tokens"].index("<|im_end|>")} <= tokenizer.end_of_generation
+    assert tokenizer.bos not in tokenizer.end_of_generation
+
+
+def test_a_long_prompt_with_the_benchmark_vocabulary():
+    tokenizer = load_tokenizer(tiny_model("llama-tiny"))
+    text = PROSE * 90
+    ids = tokenizer.encode(text + " zq")
+    assert ids == [*text.encode(), ord(" "), 256]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("character", ["a", " ", "\n", "7", "漢"])
+def test_a_million_of_one_character_round_trip(character):
+    tokenizer = load_tokenizer(smollm_f16())
+    text = character * 1_000_000
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.slow
+def test_every_family_cuts_long_runs():
+    """A pattern that backtracks quadratically would take many minutes here."""
+    text = "".join(character * 100_000 + "1" for character in RUNS)
+    for rules in set(PRE_TOKENIZERS.values()):
+        assert "".join(rules.split(text)) == text
+
+
+def test_sentencepiece_round_trips_long_runs():
+    tokenizer = in_memory(sentencepiece_settings())
+    text = "".join(character * 50_000 for character in RUNS)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pre": "novel\x1b[2J"}, "pre-tokenizer 'novel.*--override-kv"),
+        ({"model": "bert"}, "'bert' is not supported"),
+        ({"tokens": np.arange(3)}, "tokens is missing or not a list of strings"),
+        ({"merges": None}, "merges is missing"),
+        ({"token_type": np.ones(3)}, "token_type doesn't hold one number for each token"),
+        ({"eos_token_id": "2"}, "eos_token_id is not of type int"),
+        ({"add_bos_token": 1.5}, "add_bos_token is not of type bool"),
+    ],
+)
+def test_a_bad_vocabulary_is_named(change, message):
+    with pytest.raises(Error, match=message) as caught:
+        in_memory(byte_level_settings() | change)
+    assert str(caught.value).isprintable()
+
+
+def test_bad_text_and_ids_are_errors():
+    tokenizer = in_memory(byte_level_settings())
+    with pytest.raises(Error, match="not valid Unicode"):
+        tokenizer.encode(ALL_SAMPLES + "\udcff")
+    for index in (-1, tokenizer.size):
+        with pytest.raises(Error, match="no token"):
+            tokenizer.piece(index)
