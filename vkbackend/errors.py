@@ -7,3 +7,11 @@ class Error(Exception):
 
 class SettingError(Error):
     """A setting whose value is wrong whatever the model and device."""
+
+
+class OutOfDeviceMemory(Error):
+    """The driver refused an allocation."""
+
+
+class DeviceLost(Error):
+    """The driver reset the GPU. The model must be loaded again."""

@@ -1,0 +1,24 @@
+#version 450
+// Fills tokens of a cache segment of type K_TYPE with noise between -1 and 1. A thread owns one 32-bit word.
+// Tiers: baseline
+
+#include "common.glsl"
+#include "cache/layout.glsl"
+#include "random.glsl"
+
+layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint first_word, end_word, seed; } p;
+
+OUTPUT(0, segment);
+
+void main() {
+    const uint index = p.first_word + GROUP.x * THREADS + THREAD;
+    if (index >= p.end_word) return;
+    uint word = random_bits(p.seed, index);
+    if (!has_scales(K_TYPE)) {
+        const vec2 noise = unpackSnorm2x16(word);
+        word = K_TYPE == TYPE_F32 ? floatBitsToUint(noise.x) : packHalf2x16(noise);
+    } else if (index % token_words(K_TYPE) >= scale_index(K_TYPE, 0, 0, 0)) {
+        word = packHalf2x16(vec2(K_TYPE == TYPE_Q8_0 ? 1.0 / 128.0 : 1.0 / 8.0));
+    }
+    UINT(segment, index) = word;
+}

@@ -1,0 +1,20 @@
+// Cooperative matrices in the shape that the device reports, with f16 operands and f32 sums.
+
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_EXT_shader_16bit_storage : require
+
+layout(constant_id = 2) const uint MATRIX_M = 16;
+layout(constant_id = 3) const uint MATRIX_N = 16;
+layout(constant_id = 4) const uint MATRIX_K = 16;
+
+#define Left coopmat<float16_t, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
+#define Right coopmat<float16_t, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
+#define HalfSums coopmat<float16_t, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
+#define BY_ROW gl_CooperativeMatrixLayoutRowMajor
+#define BY_COLUMN gl_CooperativeMatrixLayoutColumnMajor
+
+// Which elements a thread holds is the driver's secret, but it is the same for all matrices of one type.
+#define EACH_ELEMENT(e, matrix) [[unroll]] for (int e = 0; e < (matrix).length(); ++e)

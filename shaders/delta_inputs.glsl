@@ -1,0 +1,26 @@
+// From a token's projections to the inputs of the delta rule. The includer declares `history`.
+
+INPUT(1, projected);
+INPUT(2, taps);   // [channel][4], oldest first
+INPUT(3, rates);  // ssm_a for each head, then ssm_dt
+
+float convolved(uint token, uint channel) {
+    const uint position = STEP(position) + token;
+    vec4 inputs;
+    UNROLLED(age, 4) {
+        inputs[3 - age] = age <= token ? PROJECTED(token - age, p.columns.x + channel) : age <= position ? HISTORY(position - age, channel) : 0.0;
+    }
+    return silu(dot(inputs, VEC4(taps, channel)));
+}
+
+vec2 decay_and_beta(uint token, uint head) {
+    const float alpha = PROJECTED(token, p.columns.w + head) + FLOAT(rates, VALUE_HEADS + head);
+    const float softplus = alpha > 20.0 ? alpha : log(1.0 + exp(alpha));
+    return vec2(exp(FLOAT(rates, head) * softplus), SIGMOID(PROJECTED(token, p.columns.z + head)));
+}
+
+// From (q . q, k . k, k . q): the factors that give q length 1 / sqrt(SIZE) and k length 1, and k . q after them.
+vec3 unit_factors(vec3 products) {
+    const vec2 factors = vec2(inversesqrt(float(SIZE)), 1.0) / max(sqrt(products.xy), p.epsilon);
+    return vec3(factors, products.z * factors.x * factors.y);
+}

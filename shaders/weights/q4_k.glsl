@@ -1,0 +1,19 @@
+// Q4_K: f16 factors for scales and for minima, 12 bytes with a 6-bit scale and minimum for each of 8 units, then
+// 4 runs of 32 bytes, each with one unit in its low nibbles and the next in its high ones.
+
+const Format Q4_K_FORMAT = Format(1, 0, 8, 144, 0, ABSENT);
+
+vec4 Q4_K_scales(const Packed packed, uint unit) {
+    const uvec4 header = packed.header;
+    // The last four units keep their low bits in the third word, and their top two above the first four's.
+    const uvec2 later = (uvec2(header.w, header.w >> 4) & 0x0F0F0F0Fu) | (header.yz >> 2 & 0x30303030u);
+    const uvec2 fields = (unit % 8 < 4 ? header.yz : later) >> unit % 4 * 8 & 63u;
+    const vec2 scale_and_minimum = unpackHalf2x16(header.x) * vec2(fields);
+    return vec4(scale_and_minimum.xx, -scale_and_minimum.yy);
+}
+
+#ifdef REPACKING
+uint Q4_K_source(uint block, uint i) {
+    return source_word(block + 16 + i / 64 * 32 + i % 32) >> i / 32 % 2 * 4 & 0x0F0F0F0Fu;
+}
+#endif

@@ -1,0 +1,164 @@
+"""Frozen facts about a device, and the kernel tiers that they allow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+from vkalloc import Limits
+from vkbackend.device.profiles import Profile
+from vkbackend.errors import Error
+
+
+class Tier(IntEnum):
+    BASELINE = 0
+    SUBGROUP = 1
+    COOPMAT = 2
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True)
+class Heap:
+    size: int
+    available: int
+    device_local: bool
+
+
+@dataclass(frozen=True)
+class MemoryType:
+    heap: int
+    device_local: bool
+    host_coherent: bool
+    host_cached: bool
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    name: str
+    limits: Limits
+    kind: str = "discrete"
+    """discrete, integrated, virtual, cpu or other."""
+    index: int = 0
+    driver: str = ""
+    identity: str = ""
+    """Changes with the card and with the driver's compiler, so it keys whatever is cached for a device."""
+    api_version: tuple[int, int] = (1, 3)
+    heaps: tuple[Heap, ...] = ()
+    memory_types: tuple[MemoryType, ...] = ()
+    core_count: int = 0
+    """Multiprocessors or compute units; zero where the driver doesn't tell."""
+    subgroup_range: tuple[int, int] = (32, 32)
+    default_subgroup_size: int = 32
+    can_set_subgroup_size: bool = False
+    has_subgroup_operations: bool = False
+    has_float16: bool = False
+    has_integer_dot: bool = False
+    fast_integer_dot: bool = False
+    matrix_shape: tuple[int, int, int] | None = None
+    """M, N and K of the cooperative matrix product with f16 inputs and f32 sums."""
+    has_matrix_conversions: bool = False
+    """VK_NV_cooperative_matrix2 turns a product into an operand without a trip through shared memory."""
+    timestamp_period_ns: float = 0.0
+
+    @property
+    def subgroup_size(self) -> int:
+        """The width that the fast tiers run at."""
+        least, most = self.subgroup_range
+        if not self.can_set_subgroup_size:
+            return self.default_subgroup_size
+        # Matrix units with 8 rows are as wide as their columns; all others are at home at 32.
+        preferred = self.matrix_shape[1] if self.matrix_shape and self.matrix_shape[0] == 8 else 32
+        return min(max(preferred, least), most)
+
+    @property
+    def cores(self) -> int:
+        """The core count, or a typical one for this kind of device."""
+        return self.core_count or {"discrete": 32, "cpu": 2}.get(self.kind, 8)
+
+    def obstacle(self, tier: Tier) -> str | None:
+        """Why this device can't run a tier, if it can't."""
+        needs = [
+            (Tier.SUBGROUP, self.api_version >= (1, 3), "Vulkan 1.3"),
+            (Tier.SUBGROUP, self.has_subgroup_operations, "full subgroups with shuffles and arithmetic"),
+            (Tier.SUBGROUP, self.has_integer_dot, "shaderIntegerDotProduct"),
+            (Tier.COOPMAT, self.has_float16, "shaderFloat16"),
+            (Tier.COOPMAT, self.matrix_shape is not None, "a cooperative matrix with f16 inputs and f32 sums"),
+            (Tier.COOPMAT, self.limits.max_compute_shared_memory_size >= 32768, "32 KiB of shared memory"),
+        ]
+        return next((what for least, met, what in needs if tier >= least and not met), None)
+
+    def choose_tier(self, wanted: str = "auto") -> Tier:
+        usable = [tier for tier in Tier if not self.obstacle(tier)]
+        if wanted == "auto":
+            # A CPU emulates cooperative matrices, at a third of the speed of plain code.
+            return min(usable[-1], Tier.SUBGROUP) if self.kind == "cpu" else usable[-1]
+        tier = Tier[wanted.upper()]
+        if tier not in usable:
+            raise Error(
+                f"--kernels {wanted} needs {self.obstacle(tier)}, which {self.name} lacks; "
+                f"use --kernels {usable[-1].label}"
+            )
+        return tier
+
+    def lowered(self, profile: Profile) -> Capabilities:
+        """This device with no more than a profile allows."""
+        allows = profile.features.get
+        has_matrices = allows("cooperativeMatrix", True)
+        return replace(
+            self,
+            limits=self.limits.lowered(**profile.limits),
+            has_float16=self.has_float16 and allows("shaderFloat16", True),
+            has_integer_dot=self.has_integer_dot and allows("shaderIntegerDotProduct", True),
+            matrix_shape=self.matrix_shape if has_matrices else None,
+            has_matrix_conversions=self.has_matrix_conversions and has_matrices and allows("cooperativeMatrix2", True),
+        )
+
+    @classmethod
+    def from_profile(cls, profile: Profile) -> Capabilities:
+        """The device that a profile describes, for planning without it."""
+        given = profile.features.get
+        width = given("subgroupSize", 32)
+        widths = given("minSubgroupSize", width), given("maxSubgroupSize", width)
+        return cls(
+            name=given("deviceName", profile.name),
+            # Vulkan's minimum of 4 bindings is below what any kernel tier, and any desktop driver, has.
+            limits=Limits(**{"max_per_stage_descriptor_storage_buffers": 8} | profile.limits),
+            kind=given("deviceType", "discrete"),
+            core_count=given("coreCount", 0),
+            subgroup_range=widths,
+            default_subgroup_size=width,
+            can_set_subgroup_size=widths[0] != widths[1],
+            has_subgroup_operations=True,
+            has_float16=given("shaderFloat16"),
+            has_integer_dot=given("shaderIntegerDotProduct", True),
+            fast_integer_dot=given("shaderFloat16"),
+            matrix_shape=given("cooperativeMatrixShape", (16, 16, 16)) if given("cooperativeMatrix") else None,
+            has_matrix_conversions=given("cooperativeMatrix2"),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Under the names that `--limits` reads back."""
+        return {
+            "index": self.index,
+            "deviceName": self.name,
+            "deviceType": self.kind,
+            "driver": self.driver,
+            "apiVersion": "{}.{}".format(*self.api_version),
+            **self.limits.to_vulkan(),
+            "bindingLimit": self.limits.binding_limit_name,
+            "heaps": [{"size": h.size, "available": h.available, "deviceLocal": h.device_local} for h in self.heaps],
+            "coreCount": self.core_count,
+            "subgroupSize": self.default_subgroup_size,
+            "minSubgroupSize": self.subgroup_range[0],
+            "maxSubgroupSize": self.subgroup_range[1],
+            "shaderFloat16": self.has_float16,
+            "shaderIntegerDotProduct": self.has_integer_dot,
+            "cooperativeMatrix": self.matrix_shape is not None,
+            "cooperativeMatrixShape": self.matrix_shape and list(self.matrix_shape),
+            "cooperativeMatrix2": self.has_matrix_conversions,
+            "kernels": self.choose_tier().label,
+        }

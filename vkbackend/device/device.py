@@ -1,0 +1,87 @@
+"""An open device: a runtime behind the gate, which owns all that is made on it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from time import perf_counter
+
+from vkbackend.device import gate
+from vkbackend.device.capabilities import Capabilities, Tier
+from vkbackend.device.runtime import Block, Launch, Pipeline, Recording, Runtime
+from vkbackend.device.vulkan_runtime import VulkanRuntime
+
+
+class Device:
+    def __init__(self, capabilities: Capabilities, tier: Tier, runtime: Runtime | None = None) -> None:
+        self.capabilities, self.limits = capabilities, capabilities.limits
+        self.blocks: dict[Block, int] = {}
+        """The device memory that each live block takes: none for a host block."""
+        self.largest_binding = 0
+        self.longest_submission = 0.0
+        """In seconds, among the submissions that were waited for."""
+        self._runtime = runtime or VulkanRuntime(capabilities, tier)
+        self._recordings: set[Recording] = set()
+        self._running: deque[tuple[int, float]] = deque()
+        self._last_finish = 0.0
+
+    def allocate(self, size: int, *, host: bool = False) -> Block:
+        gate.check_allocation(self.limits, size, self.blocks.values(), host=host)
+        block = self._runtime.allocate(size, host=host)
+        self.blocks[block] = 0 if host else size
+        return block
+
+    def free(self, block: Block) -> None:
+        del self.blocks[block]
+        self._runtime.free(block)
+
+    def prepare(self, pipelines: Sequence[Pipeline]) -> None:
+        for pipeline in pipelines:
+            gate.check_pipeline(self.limits, pipeline)
+        self._runtime.prepare(pipelines)
+
+    def record(self, launches: Sequence[Launch], *, timed: bool = False) -> Recording:
+        for launch in launches:
+            gate.check_launch(self.limits, launch)
+        self.largest_binding = max(self.largest_binding, *(b.size for launch in launches for b in launch.bindings))
+        recording = self._runtime.record(launches, timed=timed)
+        self._recordings.add(recording)
+        return recording
+
+    def release(self, recording: Recording) -> None:
+        self._recordings.remove(recording)
+        recording.release()
+
+    def submit(self, recording: Recording) -> int:
+        if len(self._running) >= 4:  # so that a long program's submissions are all timed
+            self.wait(self._running[0][0])
+        ticket = self._runtime.submit(recording)
+        self._running.append((ticket, perf_counter()))
+        return ticket
+
+    def wait(self, ticket: int | None = None) -> None:
+        """For one submission and all before it; by default, for all."""
+        while self._running and (ticket is None or self._running[0][0] <= ticket):
+            oldest, submitted = self._running[0]
+            # One that ended while the host was busy elsewhere would look as long as the host's absence.
+            if not self._runtime.finished(oldest):
+                self._runtime.wait(oldest)
+                start, self._last_finish = max(submitted, self._last_finish), perf_counter()
+                self.longest_submission = max(self.longest_submission, self._last_finish - start)
+            else:
+                self._last_finish = perf_counter()
+            self._running.popleft()
+
+    def close(self) -> None:
+        self._runtime.drain()
+        for recording in list(self._recordings):
+            self.release(recording)
+        for block in list(self.blocks):
+            self.free(block)
+        self._runtime.close()
+
+    def __enter__(self) -> Device:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

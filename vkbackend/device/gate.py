@@ -1,0 +1,55 @@
+"""The one check against a device's limits. A driver accepts what a lowered profile forbids, so only this enforces it."""
+
+import struct
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from vkalloc import LimitError, Limits
+from vkbackend.device.runtime import Launch, Pipeline, pack_parameters
+
+
+def check_allocation(limits: Limits, size: int, live_sizes: Iterable[int], *, host: bool) -> None:
+    """`live_sizes` has an entry for every block, and zero for a host block."""
+    limits.check_block(size, "a block")
+    sizes = [*live_sizes, 0 if host else size]
+    _at_most(len(sizes), limits.max_memory_allocation_count, "the number of blocks", "maxMemoryAllocationCount")
+    if limits.memory_budget is not None:
+        _at_most(sum(sizes), limits.memory_budget, "device memory in bytes", "memoryBudget")
+
+
+@lru_cache(maxsize=1024)
+def check_pipeline(limits: Limits, pipeline: Pipeline) -> None:
+    shader, constants = pipeline.shader, dict(pipeline.constants)
+    for used, what, limit, name in (
+        (constants["THREADS"], "workgroup", limits.max_compute_work_group_invocations, "maxComputeWorkGroupInvocations"),
+        (shader.shared_bytes(constants), "shared memory", limits.max_compute_shared_memory_size, "maxComputeSharedMemorySize"),
+        (shader.push_size, "push constants", limits.max_push_constants_size, "maxPushConstantsSize"),
+        (len(shader.bindings), "bindings", limits.max_per_stage_descriptor_storage_buffers, "maxPerStageDescriptorStorageBuffers"),
+    ):
+        _at_most(used, limit, f"the {shader.name} kernel's {what}", name)
+
+
+def check_parameters(pipeline: Pipeline, parameters: Mapping[str, Any]) -> None:
+    try:
+        pack_parameters(pipeline.shader, parameters)
+    except struct.error:
+        raise LimitError(f"a parameter of the {pipeline.shader.name} kernel passes 32 bits: {parameters}") from None
+
+
+def check_launch(limits: Limits, launch: Launch) -> None:
+    name, largest, alignment = launch.pipeline.shader.name, limits.max_binding, limits.alignment
+    check_pipeline(limits, launch.pipeline)
+    check_parameters(launch.pipeline, launch.parameters)
+    for groups, limit in zip(launch.groups, limits.max_compute_work_group_count, strict=True):
+        _at_most(groups, limit, "a grid", "maxComputeWorkGroupCount")
+    for block, offset, size in launch.bindings:
+        if size > largest:
+            limits.check_binding(size, f"a binding of the {name} kernel")
+        if offset % alignment or size < 1 or offset + size > block.size:
+            raise LimitError(f"the {name} kernel binds {size} bytes at {offset}: unaligned, or outside their block")
+
+
+def _at_most(used: int, limit: int, what: str, limit_name: str) -> None:
+    if used > limit:
+        raise LimitError(f"{what} would be {used:,}, but {limit_name} is {limit:,}")

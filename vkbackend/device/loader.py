@@ -1,0 +1,61 @@
+"""The Vulkan loader and the process's one instance."""
+
+from functools import cache
+from typing import Any
+
+from vkbackend.errors import DeviceLost, Error, OutOfDeviceMemory
+
+_INSTALL = "install your GPU's driver (on Debian or Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
+_PORTABILITY = "VK_KHR_portability_enumeration"
+
+
+@cache
+def vulkan() -> Any:
+    """The `vulkan` package, which can only be imported where the loader is installed."""
+    try:
+        import vulkan
+    except OSError:
+        raise Error(f"the Vulkan loader was not found; {_INSTALL}") from None
+    return vulkan
+
+
+@cache
+def instance() -> Any:
+    vk = vulkan()
+    # MoltenVK is only listed to those who ask for it.
+    portable = any(found.extensionName == _PORTABILITY for found in vk.vkEnumerateInstanceExtensionProperties(None))
+    application = vk.VkApplicationInfo(pApplicationName="vkinfer", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0))
+    request = vk.VkInstanceCreateInfo(
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
+        pApplicationInfo=application,
+        ppEnabledExtensionNames=[_PORTABILITY] if portable else None,
+    )
+    try:
+        return vk.vkCreateInstance(request, None)
+    except vk.VkError:
+        raise no_device() from None
+
+
+def no_device() -> Error:
+    return Error(f"no Vulkan 1.1 device was found; {_INSTALL}")
+
+
+def check(result: int, action: str) -> None:
+    """Turn the VkResult of a raw call into our error."""
+    if result >= 0:
+        return
+    vk = vulkan()
+    if result == vk.VK_ERROR_DEVICE_LOST:
+        raise DeviceLost(f"the GPU was lost while {action}; load the model again, with a smaller -ub if it recurs")
+    if result in (vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_OUT_OF_HOST_MEMORY):
+        raise OutOfDeviceMemory(f"the driver ran out of memory while {action}; close other GPU programs or lower -c")
+    name = vk.exception_codes[result].__name__ if result in vk.exception_codes else result
+    raise Error(f"the driver failed while {action} ({name}); update it, or try --kernels baseline")
+
+
+def create(function: str, handle_type: str, owner: Any, request: Any, action: str) -> Any:
+    """Call one of the vkCreate or vkAllocate functions that take (owner, info, allocator, out)."""
+    vk = vulkan()
+    handle = vk.ffi.new(f"{handle_type}*")
+    check(getattr(vk.lib, function)(owner, vk.ffi.addressof(request), vk.ffi.NULL, handle), action)
+    return handle[0]
