@@ -1,0 +1,1 @@
+"""The command line. Nothing in this package is public API."""

@@ -1,0 +1,181 @@
+#!/usr/bin/env python3
+"""Measure vkinfer and llama.cpp's Vulkan back end side by side, and print the ratios as a Markdown table.
+
+    compare_peer.py --llama-bench PATH --work FOLDER [-r 7] [--json FILE] [ROW ...]
+
+A ROW is a name below, `main` (the default: the rows with a target above 1) or `all`.
+Models with random weights are written to the work folder and reused. Each figure is the median of the samples.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+TOOLS = Path(__file__).resolve().parent
+TESTS = ("tg128", "pp512")
+
+
+@dataclass(frozen=True)
+class Row:
+    shape: str
+    weights: str = "Q4_K_M"
+    cache: str = "f16"
+    depth: int = 0
+    coopmat2: bool = True
+    targets: tuple[float, float] = (1.0, 1.0)
+    """The ratios wanted, in the order of TESTS."""
+    peer_best_prompt: bool = False
+    """The peer's short prompts are slowed by its compiling, so its best sample is the fair one."""
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.shape}-{self.weights}.gguf"
+
+    @property
+    def label(self) -> str:
+        return f"{self.shape} {self.weights}, {self.cache}, {self.depth:,}" + ", no coopmat2" * (not self.coopmat2)
+
+
+ROWS = {
+    "llama-1b": Row("llama-1b", targets=(1.45, 1.1), peer_best_prompt=True),
+    "llama-8b": Row("llama-8b", targets=(1.35, 1.1)),
+    "qwen35-2b": Row("qwen35-2b", targets=(2.2, 1.4)),
+    "llama-8b-32k": Row("llama-8b", depth=32768, targets=(1.4, 1.2)),
+    "qwen35-2b-128k": Row("qwen35-2b", cache="q8_0", depth=131072, targets=(2.5, 2.3)),
+    "llama-8b-khr": Row("llama-8b", coopmat2=False),
+    "qwen35-2b-khr": Row("qwen35-2b", coopmat2=False),
+    "qwen35-27b": Row("qwen35-27b"),
+    "llama-8b-q8_0": Row("llama-8b", "Q8_0"),
+    "llama-8b-q4_0": Row("llama-8b", "Q4_0"),
+    "llama-3b": Row("llama-3b"),
+}
+SETS = {"main": [name for name, row in ROWS.items() if min(row.targets) > 1], "all": list(ROWS)}
+
+
+class Failure(Exception):
+    """A program that this script runs has failed."""
+
+
+def output_of(command: Sequence[object], environment: Mapping[str, str] | None = None) -> str:
+    words = [str(word) for word in command]
+    try:
+        done = subprocess.run(words, env={**os.environ, **(environment or {})}, capture_output=True, encoding="utf-8")
+    except OSError as error:
+        raise Failure(f"can't run {words[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise Failure(f"{' '.join(words)} exited with {done.returncode}:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def vkinfer(*arguments: object) -> str:
+    """Runs this checkout's code, whether or not it is installed."""
+    paths = [TOOLS.parent, TOOLS.parent / "allocator", TOOLS, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return output_of([sys.executable, "-m", "vkinfer", *arguments], {"PYTHONPATH": os.pathsep.join(map(str, paths))})
+
+
+def write_model(row: Row, folder: Path) -> None:
+    path = folder / row.file_name
+    if not path.exists():
+        draft = path.with_suffix(".draft")
+        output_of([sys.executable, TOOLS / "shape_model.py", row.shape, draft, "--type", row.weights])
+        draft.replace(path)
+
+
+def by_test(jsonl: str) -> dict[str, dict[str, Any]]:
+    results = [json.loads(line) for line in jsonl.splitlines() if line.startswith("{")]
+    return {f"pp{each['n_prompt']}" if each["n_prompt"] else f"tg{each['n_gen']}": each for each in results}
+
+
+def measure(row: Row, folder: Path, llama_bench: Path, repetitions: int) -> dict[str, Any]:
+    shared: list[object] = ["-m", folder / row.file_name, "-p", 512, "-n", 128, "-d", row.depth, "-fa", 1]
+    shared += ["-ctk", row.cache, "-ctv", row.cache, "-r", repetitions, "-o", "jsonl"]
+    our_limits = [] if row.coopmat2 else ["--limits", "cooperativeMatrix2=false"]
+    peer_limits = {} if row.coopmat2 else {"GGML_VK_DISABLE_COOPMAT2": "1"}
+    ours = by_test(vkinfer("bench", *shared, "--fill", "random", *our_limits))
+    peer = by_test(output_of([llama_bench, *shared, "-t", 8], peer_limits))
+    return {
+        test: compare(ours[test], peer[test], row.peer_best_prompt and test == "pp512") | {"target": target}
+        for test, target in zip(TESTS, row.targets, strict=True)
+    }
+
+
+def compare(ours: Mapping[str, Any], peer: Mapping[str, Any], peer_best: bool) -> dict[str, Any]:
+    if not peer["gpu_info"]:
+        raise Failure("llama-bench found no Vulkan device and ran on the CPU; check its driver")
+    our_speed = statistics.median(ours["samples_ts"])
+    peer_speed = max(peer["samples_ts"]) if peer_best else statistics.median(peer["samples_ts"])
+    return {
+        "ours": our_speed,
+        "peer": peer_speed,
+        "ratio": our_speed / peer_speed,
+        "peer_best": peer_best,
+        "our_samples": ours["samples_ts"],
+        "peer_samples": peer["samples_ts"],
+    }
+
+
+def table_line(label: str, results: Mapping[str, Any]) -> str:
+    cells = [label]
+    for result in (results[test] for test in TESTS):
+        cells += [f"{result['ours']:,.0f}", f"{result['peer']:,.0f}" + " (best)" * result["peer_best"]]
+        cells += [f"**{result['ratio']:.2f}**", f"{result['target']:g}"]
+    return "| " + " | ".join(cells) + " |"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--llama-bench", required=True, type=Path, metavar="PATH", help="of llama.cpp b9222")
+    parser.add_argument("--work", required=True, type=Path, metavar="FOLDER", help="where the models are kept")
+    parser.add_argument("-r", "--repetitions", type=int, default=7)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="every sample; written again after each row")
+    args = parser.parse_args()
+    args.rows = list(dict.fromkeys(name for word in args.rows or ["main"] for name in SETS.get(word, [word])))
+    if unknown := [name for name in args.rows if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]}; choose from {', '.join([*SETS, *ROWS])}")
+    if not args.llama_bench.is_file():
+        parser.error(f"{args.llama_bench} does not exist; give the path of llama-bench")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    device = next(each for each in json.loads(vkinfer("probe", "--json"))["devices"] if each["selected"])
+    args.work.mkdir(parents=True, exist_ok=True)
+    # All are written before any is timed, since writing takes the cores and the disk.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        models = {ROWS[name].file_name: ROWS[name] for name in args.rows}
+        list(pool.map(lambda row: write_model(row, args.work), models.values()))
+
+    print(f"{device['deviceName']}, {device['driver']}. Tokens a second, medians of {args.repetitions}.\n")
+    print("| Model, cache, depth |" + "".join(f" {test} | llama.cpp | Ratio | Target |" for test in TESTS))
+    print("|---|" + "---:|" * 4 * len(TESTS), flush=True)
+    rows: dict[str, Any] = {}
+    for name in args.rows:
+        try:
+            rows[name] = measure(ROWS[name], args.work, args.llama_bench.resolve(), args.repetitions)
+        except Failure as failure:
+            print(f"{name}: {failure}", file=sys.stderr, flush=True)
+            continue
+        print(table_line(ROWS[name].label, rows[name]), flush=True)
+        if args.json:
+            record = {"version": 1, "device": device["deviceName"], "driver": device["driver"], "rows": rows}
+            args.json.write_text(json.dumps(record, indent=2) + "\n")
+    return int(len(rows) < len(args.rows))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (Failure, OSError) as error:
+        sys.exit(str(error))

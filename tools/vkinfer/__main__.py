@@ -1,0 +1,7 @@
+"""`python -m vkinfer`."""
+
+import sys
+
+from vkinfer.main import main
+
+sys.exit(main())

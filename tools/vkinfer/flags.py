@@ -1,0 +1,138 @@
+"""The flags that commands share, in llama.cpp's spellings. Their values are checked by Settings and Sampling."""
+
+import argparse
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vkbackend.engine.settings import CACHE_TYPES, KERNELS, ROPE_SCALINGS, Sampling, Settings, names_of
+from vkbackend.formats.messages import printable
+from vkbackend.formats.progress import Progress
+from vkbackend.text.reading import read_text
+
+
+class Flag(NamedTuple):
+    spellings: str
+    metavar: str
+    help: str
+
+
+_CACHE_TYPES = ", ".join(CACHE_TYPES)
+_GROUPS: dict[str, dict[str, Flag]] = {
+    "context": {
+        "ctx_size": Flag("-c --ctx-size", "N", "tokens of context; 0 is the trained length"),
+        "batch_size": Flag("-b --batch-size", "N", "an upper bound on -ub"),
+        "ubatch_size": Flag("-ub --ubatch-size", "N", "prompt tokens in one step"),
+        "rope_scaling": Flag("--rope-scaling", "KIND", f"{', '.join(ROPE_SCALINGS)}; by default the model's"),
+        "rope_scale": Flag("--rope-scale", "X", "stretch the trained context by this factor"),
+        "rope_freq_base": Flag("--rope-freq-base", "X", "RoPE's base; by default the model's"),
+        "yarn_orig_ctx": Flag("--yarn-orig-ctx", "N", "the length that YaRN stretches; by default the model's"),
+        "override_kv": Flag("--override-kv", "KEY=TYPE:VALUE", "replace metadata; TYPE is int, float, bool or str"),
+    },
+    "attention": {
+        "flash_attn": Flag("-fa --flash-attn", "MODE", "on, off or auto"),
+        "cache_type_k": Flag("-ctk --cache-type-k", "TYPE", f"how keys are stored: {_CACHE_TYPES}"),
+        "cache_type_v": Flag("-ctv --cache-type-v", "TYPE", f"how values are stored: {_CACHE_TYPES}"),
+        "kv_scratch": Flag("--kv-scratch", "MODE", "expand a quantized cache to F16 for prompts: on, off or auto"),
+        "kv_scratch_size": Flag("--kv-scratch-size", "SIZE", "the most that this expansion may take, such as 64MiB"),
+        "kv_splits": Flag("--kv-splits", "N", "parts that decode attention splits its keys into, or auto"),
+    },
+    "device": {
+        "device": Flag("-dev --device", "DEVICE", "an index or a name from `vkinfer probe`; by default the strongest"),
+        "runtime": Flag("--runtime", "NAME", "what drives the device"),
+        "kernels": Flag("--kernels", "TIER", ", ".join(KERNELS)),
+        "limits": Flag("--limits", "LIMITS", "lower the device's limits: a profile, a probe file or NAME=VALUE,..."),
+        "block_size": Flag("--block-size", "SIZE", "the size of the blocks that device memory is taken in"),
+        "n_gpu_layers": Flag("-ngl --n-gpu-layers --gpu-layers", "N", "must cover every layer, as all run on the GPU"),
+    },
+}
+_SETTINGS = {name: flag for group in _GROUPS.values() for name, flag in group.items()}
+_SAMPLING = {
+    "seed": Flag("-s --seed", "N", "the same seed gives the same text; by default random"),
+    "temp": Flag("--temp --temperature", "X", "0 always takes the likeliest token"),
+    "top_k": Flag("--top-k", "N", "keep this many tokens; 0 keeps all"),
+    "top_p": Flag("--top-p", "X", "keep the likeliest tokens that add up to this probability"),
+    "min_p": Flag("--min-p", "X", "drop tokens below this fraction of the likeliest"),
+    "repeat_penalty": Flag("--repeat-penalty", "X", "1 is none"),
+    "repeat_last_n": Flag("--repeat-last-n", "N", "tokens that the penalties look back"),
+    "presence_penalty": Flag("--presence-penalty", "X", "taken from the logit of each token seen"),
+    "frequency_penalty": Flag("--frequency-penalty", "X", "taken from a logit for each time its token was seen"),
+}
+# These ask for what vkinfer does anyway, or tune a CPU back end that it doesn't have.
+_IGNORED_VALUES = "-t --threads -tb --threads-batch"
+_IGNORED_SWITCHES = "-no-cnv --no-conversation --no-display-prompt --no-escape --no-context-shift --no-mmap"
+
+Group = argparse._ActionsContainer
+
+
+def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    source = parser.add_argument_group("model").add_mutually_exclusive_group(required=required)
+    source.add_argument("-m", "--model", metavar="FILE", help="a GGUF file")
+    source.add_argument("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face repository")
+
+
+def add_prompt(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_argument_group("prompt").add_mutually_exclusive_group(required=True)
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="the text, as it stands")
+    source.add_argument("-f", "--file", metavar="FILE", help="a file with the text; - is standard input")
+
+
+def add_settings(parser: argparse.ArgumentParser, swept: Collection[str] = ()) -> None:
+    """Every field of Settings. A `swept` flag collects a list of texts, for its command to split."""
+    for title, flags in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name in flags:
+            add_setting(group, name, name in swept)
+    parser.add_argument(*_IGNORED_VALUES.split(), help=argparse.SUPPRESS)
+    parser.add_argument(*_IGNORED_SWITCHES.split(), action="store_true", help=argparse.SUPPRESS)
+
+
+def add_setting(group: Group, name: str, swept: bool = False) -> None:
+    flag = _SETTINGS[name]
+    options: dict[str, Any] = {"action": "append"} if swept or name == "override_kv" else {}
+    if name == "flash_attn":  # older llama.cpp command lines give it no value
+        options |= {"nargs": "?", "const": "on"}
+    _add(group, name, flag._replace(metavar=flag.metavar + ",..." * swept), getattr(Settings, name), **options)
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> Group:
+    group = parser.add_argument_group("sampling")
+    for name, flag in _SAMPLING.items():
+        _add(group, name, flag, getattr(Sampling, name))
+    group.add_argument("--ignore-eos", action="store_true", help="never choose a token that ends the text")
+    return group
+
+
+def _add(group: Group, name: str, flag: Flag, default: object, **options: Any) -> None:
+    shown = "" if default in (None, ()) else f" (default: {default})"
+    group.add_argument(*flag.spellings.split(), dest=name, metavar=flag.metavar, help=flag.help + shown, **options)
+
+
+def settings_of(args: argparse.Namespace, **changes: Any) -> Settings:
+    return Settings(**_given(args, Settings) | changes)
+
+
+def sampling_of(args: argparse.Namespace) -> Sampling:
+    return Sampling(**_given(args, Sampling))
+
+
+def _given(args: argparse.Namespace, kind: type[Any]) -> dict[str, Any]:
+    return {name: value for name in names_of(kind) if (value := getattr(args, name, None)) is not None}
+
+
+def model_path(args: argparse.Namespace, progress: Progress | None = None) -> Path:
+    """The file that -m names, or that -hf fetches."""
+    if args.hf_repo is None:
+        return Path(args.model)
+    from vkbackend.formats.hub import fetch_model
+
+    return fetch_model(args.hf_repo, progress)
+
+
+def prompt_text(args: argparse.Namespace) -> str:
+    return str(args.prompt) if args.file is None else read_text(args.file)
+
+
+def prompt_name(args: argparse.Namespace) -> str:
+    """What a message calls the prompt."""
+    return "the prompt" if args.file in (None, "-") else f"the prompt in {printable(args.file, 1000)}"

@@ -1,0 +1,98 @@
+"""The command table, and the one place where a failure becomes a line and an exit status."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from vkbackend.errors import Error, SettingError
+from vkinfer.output import ReaderGone, emit, note
+from vkinfer.parser import Parser, suggestion
+
+COMMANDS = {
+    "run": "complete a prompt",
+    "probe": "list the Vulkan devices, their limits and features",
+    "plan": "show what a model would allocate, and the largest context that fits",
+    "bench": "measure prompt and generation speed",
+    "perplexity": "measure perplexity on a text, and what a cache type costs",
+    "tokenize": "print the token ids of a text",
+    "convert": "write a llama-family safetensors model as GGUF",
+}
+"""Each is the module `vkinfer.NAME`, with `add_arguments(parser)` and `run(args)`. Only the chosen one is imported."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a Windows pipe defaults to a legacy code page
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except Error as error:
+        note("vkinfer: " + " ".join(str(error).splitlines()))
+        return 2 if isinstance(error, SettingError) else 1
+    except MemoryError:
+        note("vkinfer: the computer ran out of memory; close other programs, or lower -c or -ub")
+        return 1
+    except KeyboardInterrupt:
+        note("vkinfer: interrupted")
+        return 130
+    except ReaderGone:
+        # Python flushes stdout once more as it exits, which would print a complaint.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        note(_overview())
+        return 2
+    name, *arguments = argv
+    if name in ("-h", "--help", "help"):
+        if arguments:
+            return _dispatch([arguments[0], "--help"])
+        emit(_overview())
+        return 0
+    if name == "--version":
+        from importlib.metadata import version
+
+        emit(f"vkinfer {version('vkinfer')}")
+        return 0
+    if name not in COMMANDS:
+        raise SettingError(f"{name!r} is not a command; {suggestion(name, COMMANDS, 'begin with one of')}")
+
+    command = import_module(f"vkinfer.{name}")
+    parser = Parser(name, COMMANDS[name])
+    command.add_arguments(parser)
+    args = parser.parse(arguments)
+    log, handler = logging.getLogger("vkbackend"), _Notes()
+    log.setLevel(logging.INFO if args.verbose else logging.WARNING)
+    log.addHandler(handler)
+    try:
+        return int(command.run(args) or 0)
+    finally:
+        log.removeHandler(handler)
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: vkinfer COMMAND [flags]\n\nRun GGUF language models on any Vulkan GPU.\n\n"
+        f"{commands}\n\n`vkinfer COMMAND --help` lists a command's flags."
+    )
+
+
+class _Notes(logging.Handler):
+    """Says each warning once, though a command may plan a model several times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            note(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            note(f"warning: {message}")

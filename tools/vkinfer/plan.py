@@ -1,0 +1,54 @@
+"""`vkinfer plan`: what a model would allocate, from its header alone."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from vkalloc import format_size
+from vkbackend.engine.plan import plan_report
+from vkbackend.formats.gguf_file import GGUFFile
+from vkinfer import flags
+from vkinfer.output import aligned, emit, versioned_json
+from vkinfer.progress import ProgressBar
+
+_SIZES = {
+    "weights": "weights",
+    "kv_cache": "KV cache",
+    "scratch": "scratch",
+    "total": "total",
+    "largest_allocation": "largest allocation",
+    "largest_binding": "largest binding",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    flags.add_model(parser)
+    flags.add_settings(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = flags.settings_of(args)
+    with ProgressBar() as progress:
+        path = flags.model_path(args, progress)
+    with GGUFFile(path, header_only=True) as file:
+        report = plan_report(file, settings)
+    emit(versioned_json(report) if args.json else _describe(report))
+
+
+def _describe(report: Mapping[str, Any]) -> str:
+    settings, memory = report["settings"], report["memory"]
+    rows: list[tuple[str, object]] = [
+        ("device", "{device}, {kernels} kernels".format_map(settings)),
+        ("context", "{ctx_size:,} tokens, in steps of {ubatch_size:,}".format_map(settings)),
+        ("cache types", "{cache_type_k} keys, {cache_type_v} values".format_map(settings)),
+        *((label, format_size(memory[name])) for name, label in _SIZES.items()),
+        ("allocations", f"{memory['allocations']:,}"),
+    ]
+    if report["budget"] is not None:
+        rows.append(("budget", format_size(report["budget"])))
+    if report["max_ctx_size"] is not None:
+        rows.append(("largest context", f"{report['max_ctx_size']:,} tokens"))
+    unknown = "unknown, as the profile has no budget; add one, as in --limits PROFILE,memoryBudget=16GiB"
+    rows.append(("fits", {True: "yes", False: f"no: {report['refusal']}", None: unknown}[report["fits"]]))
+    return aligned(rows)

@@ -1,0 +1,65 @@
+"""`vkinfer probe`: list the devices."""
+
+import argparse
+
+from vkalloc import format_size
+from vkbackend.device.capabilities import Capabilities, Tier
+from vkbackend.device.physical import list_devices
+from vkbackend.device.profiles import parse_limits
+from vkbackend.device.selection import select_device
+from vkinfer import flags
+from vkinfer.output import aligned, emit, versioned_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, which --limits reads back")
+    flags.add_setting(parser, "device")
+    flags.add_setting(parser, "limits")
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = flags.settings_of(args)
+    devices = list_devices()
+    selected = select_device(devices, settings.device).index
+    if settings.limits:
+        profile = parse_limits(settings.limits)
+        devices = [device.lowered(profile) for device in devices]
+    if args.json:
+        emit(versioned_json({"devices": [each.to_json() | {"selected": each.index == selected} for each in devices]}))
+    else:
+        emit("\n\n".join(_describe(device, device.index == selected) for device in devices))
+
+
+def _describe(device: Capabilities, selected: bool) -> str:
+    limits, facts = device.limits, device.to_json()
+    tier = device.choose_tier()
+    obstacle = device.obstacle(Tier(tier + 1)) if tier < max(Tier) else None
+    least, most = device.subgroup_range
+    features = ("shaderFloat16", "shaderIntegerDotProduct", "cooperativeMatrix", "cooperativeMatrix2")
+    rows: list[tuple[str, object]] = [
+        ("driver", f"{device.driver}, Vulkan {facts['apiVersion']}"),
+        ("kernels", tier.label + (f" ({Tier(tier + 1).label} needs {obstacle})" if obstacle else "")),
+        ("features", ", ".join(name for name in features if facts[name]) or "none"),
+        ("matrix shape", "x".join(map(str, device.matrix_shape or ["none"]))),
+        ("subgroup size", least if least == most else f"{least} to {most}"),
+        ("cores", device.core_count or "not reported"),
+    ]
+    for index, heap in enumerate(device.heaps):
+        place = "device" if heap.device_local else "host"
+        rows.append(
+            (f"heap {index}", f"{format_size(heap.size)} of {place} memory, {format_size(heap.available)} free")
+        )
+    rows += [(name, _limit(name, value)) for name, value in limits.to_vulkan().items()]
+    rows += [
+        ("largest allocation", f"{format_size(limits.max_block)}, set by {limits.block_limit_name}"),
+        ("largest binding", f"{format_size(limits.max_binding)}, set by {limits.binding_limit_name}"),
+    ]
+    return f"{device.index}: {device.name} ({device.kind}{', selected' * selected})\n{aligned(rows, '  ')}"
+
+
+def _limit(name: str, value: int | list[int]) -> str:
+    if isinstance(value, list):
+        return " x ".join(f"{count:,}" for count in value)
+    if name.endswith(("Size", "Range", "Budget")) and value >= 1024:
+        return f"{format_size(value)} ({value:,})"
+    return f"{value:,}"
