@@ -30,8 +30,7 @@ class Test(NamedTuple):
 
     @property
     def context(self) -> int:
-        """A generation also needs a place for the token that it starts from."""
-        return self.n_depth + self.tokens + bool(self.n_gen)
+        return self.n_depth + self.tokens
 
     @property
     def name(self) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from vkbackend.errors import Error
-from vkbackend.kernels.step import MAX_BANNED
 from vkbackend.text import TextStream, Tokenizer
 
 if TYPE_CHECKING:
@@ -37,22 +36,22 @@ class Completion:
     def __init__(self, tokenizer: Tokenizer, ids: Sequence[int], sampling: Sampling, stop: Iterable[str] = ()) -> None:
         self.ids = ids
         self.generated = 0
-        self.prompt_seconds = 0.0
-        self.decode_seconds = 0.0
+        self._prompt_seconds = 0.0
         self.context_full = False
         self._sampling = sampling
         self._stream = TextStream(tokenizer, stop)
         self._endings = tokenizer.end_of_generation
         self._decode_steps = 0
+        self._decode_seconds = 0.0
 
     @property
     def prompt_per_second(self) -> float | None:
-        return len(self.ids) / self.prompt_seconds if self.prompt_seconds else None
+        return len(self.ids) / self._prompt_seconds if self._prompt_seconds else None
 
     @property
     def generated_per_second(self) -> float | None:
         """The first token comes with the prompt, so only the later ones count."""
-        return self._decode_steps / self.decode_seconds if self.decode_seconds else None
+        return self._decode_steps / self._decode_seconds if self._decode_seconds else None
 
     def pieces(
         self, engine: Engine, max_tokens: int | None, progress: Progress | None = None
@@ -62,31 +61,21 @@ class Completion:
         started = time.perf_counter()
         if max_tokens == 0:
             engine.feed(self.ids, progress)
-            self.prompt_seconds = time.perf_counter() - started
+            self._prompt_seconds = time.perf_counter() - started
             return
-        limit = engine.plan.ctx_size if max_tokens is None else min(max_tokens, engine.plan.ctx_size)
-        tokens = engine.generate(self.ids, self._sampling, limit, self._banned(engine.plan), progress)
-        try:
-            for self._decode_steps, token in enumerate(tokens):
-                elapsed = time.perf_counter() - started
-                self.prompt_seconds = self.prompt_seconds or elapsed
-                self.decode_seconds = elapsed - self.prompt_seconds
-                if token in self._endings:
-                    break
-                self.generated += 1
-                if text := self._stream.push(token):
-                    yield text
-                if self._stream.stopped:
-                    break
-            else:
-                self.context_full = self.generated != max_tokens
-        finally:
-            if isinstance(tokens, Generator):
-                tokens.close()  # it may have queued steps ahead
+        banned = [token for token in self._endings if self._sampling.ignore_eos and token < engine.plan.vocab_size]
+        for step, token in enumerate(engine.generate(self.ids, self._sampling, max_tokens, banned, progress)):
+            elapsed = time.perf_counter() - started
+            self._prompt_seconds = self._prompt_seconds or elapsed
+            self._decode_steps, self._decode_seconds = step, elapsed - self._prompt_seconds
+            if token in self._endings:
+                break
+            self.generated += 1
+            if text := self._stream.push(token):
+                yield text
+            if self._stream.stopped:
+                break
+        else:
+            self.context_full = self.generated != max_tokens
         if text := self._stream.flush():
             yield text
-
-    def _banned(self, plan: Plan) -> list[int]:
-        banned = sorted(token for token in self._endings if self._sampling.ignore_eos and token < plan.vocab_size)
-        assert len(banned) <= MAX_BANNED, "a tokenizer knows fewer endings than this"
-        return banned
