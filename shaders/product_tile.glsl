@@ -52,12 +52,13 @@ void load_weights(uint unit) {
 // Each kernel decodes into its own layout of shared memory.
 void stage_unit(const uint type, const Packed packed, vec4 scales, const Item item, uint page);
 
+const bool ONE_TYPE = ((MATRICES > 1 ? TYPE1 ^ TYPE0 : 0) | (MATRICES > 2 ? TYPE2 ^ TYPE0 : 0) | (MATRICES > 3 ? TYPE3 ^ TYPE0 : 0)) == 0;
+
 void stage_weights(uint unit, uint page) {
-    const bool one_type = (MATRICES < 2 || TYPE1 == TYPE0) && (MATRICES < 3 || TYPE2 == TYPE0) && (MATRICES < 4 || TYPE3 == TYPE0);
     UNROLLED(round, WEIGHT_ROUNDS) {
         const Item item = item_of(round);
 #define STAGE_ITEM(matrix, type) \
         stage_unit(type, carried[round], unit_scales(type, carried[round], item.row, unit + item.tile_unit), item, page)
-        if (item.exists) { WITH_MATRIX(one_type ? 0 : item.matrix, STAGE_ITEM) }
+        if (item.exists) { WITH_MATRIX(ONE_TYPE ? 0 : item.matrix, STAGE_ITEM) }
     }
 }

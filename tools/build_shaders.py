@@ -17,6 +17,8 @@ from vkbackend.kernels.step import word_offsets
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES, OUTPUT = ROOT / "shaders", ROOT / "vkbackend" / "kernels" / "spirv"
 MANIFEST = OUTPUT / "manifest.json"
+# The minor versions of Vulkan and SPIR-V.
+_VERSIONS = {"baseline": (1, 3), "coopmat2": (3, 6)}
 
 
 class Variant(NamedTuple):
@@ -48,7 +50,7 @@ def variants() -> Iterator[Variant]:
             defines = shared | types | {"TIER": tier.value} | ({"COOPMAT2": 1} if label == "coopmat2" else {})
             head = ["#version 450", "#extension GL_GOOGLE_cpp_style_line_directive : require"]
             source = "\n".join([*head, *(f"#define {name} {value}" for name, value in defines.items()), body, ""])
-            yield Variant(f"{path.stem}.{label}.spv", source, *((1, 3) if tier == Tier.BASELINE else (3, 5)))
+            yield Variant(f"{path.stem}.{label}.spv", source, *_VERSIONS.get(label, (3, 5)))
 
 
 def manifest() -> dict[str, str]:

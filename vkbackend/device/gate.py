@@ -22,10 +22,25 @@ def check_allocation(limits: Limits, size: int, live_sizes: Iterable[int], *, ho
 def check_pipeline(limits: Limits, pipeline: Pipeline) -> None:
     shader, constants = pipeline.shader, dict(pipeline.constants)
     for used, what, limit, name in (
-        (constants["THREADS"], "workgroup", limits.max_compute_work_group_invocations, "maxComputeWorkGroupInvocations"),
-        (shader.shared_bytes(constants), "shared memory", limits.max_compute_shared_memory_size, "maxComputeSharedMemorySize"),
+        (
+            constants["THREADS"],
+            "workgroup",
+            limits.max_compute_work_group_invocations,
+            "maxComputeWorkGroupInvocations",
+        ),
+        (
+            shader.shared_bytes(constants),
+            "shared memory",
+            limits.max_compute_shared_memory_size,
+            "maxComputeSharedMemorySize",
+        ),
         (shader.push_size, "push constants", limits.max_push_constants_size, "maxPushConstantsSize"),
-        (len(shader.bindings), "bindings", limits.max_per_stage_descriptor_storage_buffers, "maxPerStageDescriptorStorageBuffers"),
+        (
+            len(shader.bindings),
+            "bindings",
+            limits.max_per_stage_descriptor_storage_buffers,
+            "maxPerStageDescriptorStorageBuffers",
+        ),
     ):
         _at_most(used, limit, f"the {shader.name} kernel's {what}", name)
 

@@ -97,7 +97,11 @@ class PhysicalDevice:
             features = vk.VkPhysicalDeviceVulkan12Features(pNext=features, shaderFloat16=True, vulkanMemoryModel=True)
         if tier >= Tier.SUBGROUP:
             features = vk.VkPhysicalDeviceVulkan13Features(
-                pNext=features, subgroupSizeControl=True, computeFullSubgroups=True, shaderIntegerDotProduct=True
+                pNext=features,
+                subgroupSizeControl=True,
+                computeFullSubgroups=True,
+                shaderIntegerDotProduct=True,
+                maintenance4=True,
             )
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.queue_family, pQueuePriorities=[1.0])
         request = vk.VkDeviceCreateInfo(pNext=features, pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
@@ -118,14 +122,18 @@ class PhysicalDevice:
         tells_buffer_size = self._version >= (1, 3) or "VK_KHR_maintenance4" in self._extensions
         x, y, z = core.maxComputeWorkGroupCount
         return Limits(
-            max_buffer_size=self._properties("Maintenance4Properties").maxBufferSize if tells_buffer_size else allocation,
+            max_buffer_size=self._properties("Maintenance4Properties").maxBufferSize
+            if tells_buffer_size
+            else allocation,
             max_memory_allocation_size=allocation,
             max_storage_buffer_range=core.maxStorageBufferRange,
             max_memory_allocation_count=core.maxMemoryAllocationCount,
             min_storage_buffer_offset_alignment=core.minStorageBufferOffsetAlignment,
             max_compute_shared_memory_size=core.maxComputeSharedMemorySize,
             max_compute_work_group_count=(x, y, z),
-            max_compute_work_group_invocations=min(core.maxComputeWorkGroupInvocations, core.maxComputeWorkGroupSize[0]),
+            max_compute_work_group_invocations=min(
+                core.maxComputeWorkGroupInvocations, core.maxComputeWorkGroupSize[0]
+            ),
             max_push_constants_size=core.maxPushConstantsSize,
             max_per_stage_descriptor_storage_buffers=core.maxPerStageDescriptorStorageBuffers,
             memory_budget=budget,

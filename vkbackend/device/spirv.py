@@ -61,9 +61,9 @@ class Shader:
     def __init__(self, name: str, code: bytes) -> None:
         self.name, self.code = name, code
         self.uses_subgroups = False
-        self.constant_ids: dict[str, int] = {}
+        self.constant_ids = {"THREADS": 0}
         self.bindings: dict[str, int] = {}
-        self.written: set[str] = set()
+        self.written_slots: set[int] = set()
         self.parameters: dict[str, tuple[int, struct.Struct]] = {}
         """Each push constant's offset and encoding."""
         self._names: dict[int, str] = {}
@@ -117,7 +117,7 @@ class Shader:
                         name = self._names[kind].rpartition("_as_")[0]
                         self.bindings[name] = slots[variable]
                         if kind not in read_only:
-                            self.written.add(name)
+                            self.written_slots.add(slots[variable])
                 case _ if _Op.TYPE_BOOL <= opcode <= _Op.TYPE_POINTER:
                     self._definitions[operands[0]] = opcode, operands[1:]
                 case _ if _Op.TRUE <= opcode <= _Op.SPEC_OPERATION:

@@ -13,6 +13,7 @@ from vkbackend.device.store import StoredFile
 
 BINDINGS = 8
 _PUSH_BYTES = 128
+_REQUIRE_FULL_SUBGROUPS = 2
 _LARGEST_CACHE = 64 << 20
 
 
@@ -75,7 +76,7 @@ class Pipelines:
         # The request copies this struct but not what it points to, so it must stay named until the call returns.
         stage = vk.VkPipelineShaderStageCreateInfo(
             pNext=width,
-            flags=vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if shader.uses_subgroups else 0,
+            flags=_REQUIRE_FULL_SUBGROUPS if shader.uses_subgroups else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=module,
             pName="main",

@@ -94,7 +94,9 @@ class VulkanRecording:
         check(vk.lib.vkAllocateDescriptorSets(self._device, ffi.addressof(request), sets), _ACTION)
 
         ranges = [
-            ffi.new("VkDescriptorBufferInfo[]", [(block.handle.buffer, at, size) for block, at, size in launch.bindings])
+            ffi.new(
+                "VkDescriptorBufferInfo[]", [(block.handle.buffer, at, size) for block, at, size in launch.bindings]
+            )
             for launch in launches
         ]
         kind = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET

@@ -33,7 +33,9 @@ class VulkanRuntime:
         self._queue = vk.vkGetDeviceQueue(device, physical.queue_family, 0)
         request = vk.VkCommandPoolCreateInfo(queueFamilyIndex=physical.queue_family)
         self._command_pool = create("vkCreateCommandPool", "VkCommandPool", device, request, "starting")
-        fences = [create("vkCreateFence", "VkFence", device, vk.VkFenceCreateInfo(), "starting") for _ in range(_IN_FLIGHT)]
+        fences = [
+            create("vkCreateFence", "VkFence", device, vk.VkFenceCreateInfo(), "starting") for _ in range(_IN_FLIGHT)
+        ]
         self._fences = vk.ffi.new("VkFence[]", fences)
         self._pipelines = Pipelines(device, capabilities)
         self._heap_room = [heap.available for heap in capabilities.heaps]
@@ -85,7 +87,9 @@ class VulkanRuntime:
         self.wait(ticket - _IN_FLIGHT)
         fence = self._fences + ticket % _IN_FLIGHT
         check(lib.vkResetFences(self._device, 1, fence), "submitting work")
-        check(lib.vkQueueSubmit(self._queue, 1, cast(VulkanRecording, recording).submission, fence[0]), "submitting work")
+        check(
+            lib.vkQueueSubmit(self._queue, 1, cast(VulkanRecording, recording).submission, fence[0]), "submitting work"
+        )
         self._submitted = ticket
         return ticket
 
@@ -118,7 +122,9 @@ class VulkanRuntime:
 
     def _allocate_memory(self, needs: Any, host: bool, action: str) -> tuple[Any, int]:
         types = self._capabilities.memory_types
-        allowed = [index for index in rank_memory_types(self._capabilities, host=host) if needs.memoryTypeBits >> index & 1]
+        allowed = [
+            index for index in rank_memory_types(self._capabilities, host=host) if needs.memoryTypeBits >> index & 1
+        ]
         refusal = OutOfDeviceMemory(f"no kind of memory is suitable for {action}; update the driver")
         # Some drivers overcommit a full heap instead of refusing, so heaps with room come first.
         for index in sorted(allowed, key=lambda i: self._heap_room[types[i].heap] < needs.size):

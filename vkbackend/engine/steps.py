@@ -1,0 +1,116 @@
+"""The programs that an engine runs, as lists of dispatches, and the buffers that join them to the host."""
+
+from collections.abc import Iterator
+from enum import Enum
+from functools import cached_property
+from itertools import zip_longest
+
+from vkalloc import align_up
+from vkbackend.engine.settings import MAX_REPEAT_LAST_N
+from vkbackend.graph.dispatch import place_temporaries
+from vkbackend.graph.tensor import Role, Tensor
+from vkbackend.kernels.builder import Builder, StepShape, row_bucket
+from vkbackend.kernels.rows import copy
+from vkbackend.kernels.sampling import penalize, sample
+from vkbackend.kernels.step import step_bytes
+from vkbackend.kernels.target import Target, ceil_power_of_two, floor_power_of_two
+from vkbackend.models.decoder import Decoder
+from vkbackend.models.inventory import Inventory
+
+RESULT_RING = 64
+_TRANSFER_BYTES = 32 << 20
+
+
+class Output(Enum):
+    """What a step leaves behind, besides the cache."""
+
+    NOTHING = 0
+    LAST_LOGITS = 1
+    TOKEN = 2
+    PENALIZED_TOKEN = 3
+    HIDDEN_ROWS = 4
+
+
+class Steps:
+    def __init__(self, model: Decoder, store: Inventory, target: Target, batch_tokens: int) -> None:
+        self.model, self.store, self.target, self.batch_tokens = model, store, target, batch_tokens
+        limits, rows = target.limits, row_bucket(batch_tokens)
+        self.ring_tokens = ceil_power_of_two(rows + MAX_REPEAT_LAST_N)
+        self.state = Tensor.new(Role.SCRATCH, 1, step_bytes(self.ring_tokens), 1)
+        self.hidden = Tensor.new(Role.SCRATCH, rows, model.width)
+        # Two of each, so that the host fills one while the device reads the other.
+        self.host_states = [Tensor.new(Role.HOST, 1, self.state.size, 1) for _ in range(2)]
+        row_bytes, weights = 4 * model.output.columns, [b.size for b in store.buffers if b.role is Role.WEIGHTS]
+        most = min(_TRANSFER_BYTES, limits.max_binding, store.context.block_size)
+        least = max(
+            row_bytes, *(table.size for table, _ in store.tables), *(16 * 4 * m.width for m in store.matrices.values())
+        )
+        transfer_bytes = min(max(min(most, align_up(sum(weights), 1024)), least), limits.max_binding) // 16 * 16
+        self.transfers = [Tensor.new(Role.HOST, 1, transfer_bytes, 1) for _ in range(2)]
+        self.largest_temporary = 0
+        self.results = Tensor.new(Role.HOST, 1, RESULT_RING)
+        limits.check_binding(row_bytes, "a row of logits")
+        self.logit_rows = min(floor_power_of_two(transfer_bytes // row_bytes), floor_power_of_two(rows), 128)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.state, self.hidden, *self.host_states, *self.transfers, self.results]
+
+    @cached_property
+    def flops_per_token(self) -> tuple[int, int]:
+        """For the weights, and for each key attended to."""
+        model, caches = self.model, self.store.caches
+        inner = (m for m in self.store.matrices.values() if m is not model.output and m is not model.token_embd)
+        heads = self.store.numbers.count("attention.head_count")
+        return sum(2 * m.rows * m.width for m in inner), sum(4 * heads * cache.format.head_size for cache in caches)
+
+    def builder(self, shape: StepShape | None = None) -> Builder:
+        return Builder(self.target, self.state, shape)
+
+    def shape(self, position: int, count: int, output: Output) -> StepShape:
+        return StepShape.covering(position, count, self.store.segment_tokens, output is Output.HIDDEN_ROWS)
+
+    def step(self, shape: StepShape, output: Output) -> Builder:
+        g = self.builder(shape)
+        hidden = self.model.hidden(g)
+        if output is Output.HIDDEN_ROWS:
+            copy(g, hidden, self.hidden, hidden.size)
+        elif output is not Output.NOTHING:
+            logits = self.model.logits(g, hidden)
+            if output is Output.PENALIZED_TOKEN:
+                penalize(g, logits, MAX_REPEAT_LAST_N)
+            if output is not Output.LAST_LOGITS:
+                sample(g, logits, self.model.vocab_size, self.results)
+        return g
+
+    def upload_state(self, slot: int) -> Builder:
+        g = self.builder()
+        copy(g, self.host_states[slot], self.state, self.state.size)
+        return g
+
+    def read_logits(self, first_row: int, rows: int) -> Builder:
+        """From the hidden rows that a step kept, to the first transfer buffer."""
+        g = self.builder()
+        hidden = g.temporary(rows, self.model.width)
+        copy(g, self.hidden, hidden, hidden.size, source_start=first_row * hidden.row_bytes)
+        logits = self.model.logits(g, hidden)
+        copy(g, logits, self.transfers[0], logits.size)
+        return g
+
+    def arena_sizes(self) -> list[int]:
+        """Scratch for any program. Temporaries don't depend on the depth, so the shallowest steps stand for all."""
+        self.target.limits.check_binding(max(self.state.size, self.hidden.size), "a batch")
+        sizes = [self.transfers[0].size]  # weights pass through scratch on their way in
+        for g in self._largest_programs():
+            temporaries, layout = place_temporaries(g.dispatches, self.target.limits)
+            self.largest_temporary = max(self.largest_temporary, *(buffer.size for buffer in temporaries))
+            sizes = [max(pair) for pair in zip_longest(sizes, layout.arena_sizes, fillvalue=0)]
+        return sizes
+
+    def _largest_programs(self) -> Iterator[Builder]:
+        buckets = sorted({row_bucket(count) for count in range(1, self.batch_tokens + 1)}, reverse=True)
+        for rows in buckets:
+            yield self.step(StepShape(rows, every_row=True), Output.HIDDEN_ROWS)
+            yield self.step(StepShape(rows), Output.TOKEN)
+            if rows <= self.logit_rows:
+                yield self.read_logits(0, rows)

@@ -1,0 +1,108 @@
+"""Weights on their way from the file to the device. Reading one transfer buffer overlaps repacking the other."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from vkalloc import align_up
+from vkbackend.engine.steps import Steps
+from vkbackend.formats.gguf_file import GGUFFile, TensorInfo
+from vkbackend.formats.progress import Progress
+from vkbackend.graph.memory import Memory
+from vkbackend.graph.program import Program, run_once
+from vkbackend.graph.tensor import Tensor
+from vkbackend.kernels.rows import copy
+from vkbackend.kernels.weights import ROW_MULTIPLE, Part, repack
+
+_READ_BYTES = 4 << 20
+_READERS = 8
+
+
+class _Piece(NamedTuple):
+    """Rows of a matrix's part, and their place in a transfer buffer."""
+
+    info: TensorInfo
+    part: Part
+    rows: range
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * self.part.tensor.row_bytes
+
+
+def upload(file: GGUFFile, steps: Steps, memory: Memory, progress: Progress | None) -> None:
+    _upload_tables(file, steps, memory)
+    device, loads = memory.device, list(_loads(steps))
+    running: list[tuple[Program, int]] = []
+    with ThreadPoolExecutor(_READERS) as readers:
+        for index, pieces in enumerate(loads):
+            if len(running) == len(steps.transfers):
+                program, ticket = running.pop(0)
+                device.wait(ticket)
+                program.release()
+            transfer = steps.transfers[index % len(steps.transfers)]
+            reads = [readers.submit(file.read_into, *read) for read in _reads(pieces, memory.view(transfer))]
+            program = _repacking(steps, memory, transfer, pieces)
+            for read in reads:
+                read.result()
+            running.append((program, program.submit()))
+            if progress:
+                progress("Loading", index + 1, len(loads))
+    device.wait()
+    for program, _ in running:
+        program.release()
+
+
+def _upload_tables(file: GGUFFile, steps: Steps, memory: Memory) -> None:
+    transfer, g, offset = steps.transfers[0], steps.builder(), 0
+    staged = np.frombuffer(memory.view(transfer), np.uint8)
+    for tensor, compute in steps.store.tables:
+        if offset + tensor.size > transfer.size:
+            run_once(memory, g.dispatches)
+            g, offset = steps.builder(), 0
+        values = compute(file).view(np.uint8)
+        staged[offset : offset + len(values)] = values
+        copy(g, transfer, tensor, tensor.size, source_start=offset)
+        offset += tensor.size
+    run_once(memory, g.dispatches)
+
+
+def _loads(steps: Steps) -> Iterator[list[_Piece]]:
+    """What each filling of a transfer buffer holds, in the file's order."""
+    capacity, alignment = steps.transfers[0].size, steps.target.limits.alignment
+    pieces: list[_Piece] = []
+    offset = 0
+    for info, matrix in sorted(steps.store.matrices.items(), key=lambda item: item[0].offset):
+        for part in matrix.parts:
+            rows = part.rows
+            while rows:
+                room = max(0, capacity - offset) // part.tensor.row_bytes // ROW_MULTIPLE * ROW_MULTIPLE
+                if room:
+                    pieces.append(_Piece(info, part, rows[:room], offset))
+                    rows, offset = rows[room:], align_up(offset + pieces[-1].size, alignment)
+                else:
+                    yield pieces
+                    pieces, offset = [], 0
+    yield pieces
+
+
+def _reads(pieces: list[_Piece], staged: memoryview) -> Iterator[tuple[TensorInfo, int, memoryview]]:
+    for piece in pieces:
+        start, target = piece.rows.start * piece.part.tensor.row_bytes, staged[piece.offset :][: piece.size]
+        for at in range(0, piece.size, _READ_BYTES):
+            yield piece.info, start + at, target[at : at + _READ_BYTES]
+
+
+def _repacking(steps: Steps, memory: Memory, transfer: Tensor, pieces: list[_Piece]) -> Program:
+    # Repacking reads in scattered pieces, which would crawl across the bus. So the bytes cross it in order first.
+    g = steps.builder()
+    staged = g.temporary(1, align_up(pieces[-1].offset + pieces[-1].size, 16), 1)
+    copy(g, transfer, staged, staged.size)
+    for piece in pieces:
+        source = staged._replace(width=align_up(piece.size, 16), offset=piece.offset)
+        first_row = piece.rows.start - piece.part.rows.start
+        repack(g, source, piece.part, piece.info.shape[-1], first_row, len(piece.rows))
+    return Program(memory, g.dispatches)

@@ -1,0 +1,108 @@
+"""The list of dispatches that a step's kernels append to."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from vkbackend.device.capabilities import Tier
+from vkbackend.device.runtime import Pipeline
+from vkbackend.device.spirv import Shader
+from vkbackend.graph.dispatch import Dispatch
+from vkbackend.graph.tensor import Role, Tensor
+from vkbackend.kernels.target import Target, ceil_power_of_two
+
+MATVEC_ROWS = 8
+"""Up to this many rows, reading the weights is the whole cost of a product."""
+
+
+class StepShape(NamedTuple):
+    """All that a step's dispatches depend on. The exact position and count are in the step buffer."""
+
+    rows: int = 1
+    depth: int = 1
+    """No key lies at or past this position."""
+    segments: tuple[int, int] = (0, 0)
+    """The first and last cache segments that the step writes."""
+    every_row: bool = False
+    """Whether the output of every row is wanted, or only of the last."""
+
+    @classmethod
+    def covering(cls, position: int, count: int, segment_tokens: int, every_row: bool = False) -> "StepShape":
+        end = position + count
+        depth = max(256, ceil_power_of_two(end))
+        if depth >= 1024 and end <= depth * 3 // 4:
+            depth = depth * 3 // 4
+        segments = position // segment_tokens, (end - 1) // segment_tokens
+        return cls(row_bucket(count), depth, segments, every_row)
+
+
+def row_bucket(count: int) -> int:
+    """The rows of the program that runs `count` tokens."""
+    return count if count <= 4 else ceil_power_of_two(count) if count <= 128 else -(-count // 128) * 128
+
+
+@cache
+def load_shader(kernel: str, variant: str) -> Shader | None:
+    file = files(__package__).joinpath("spirv").joinpath(f"{kernel}.{variant}.spv")
+    return Shader(kernel, file.read_bytes()) if file.is_file() else None
+
+
+def make_pipeline(target: Target, kernel: str, threads: int, **constants: int) -> Pipeline:
+    """The kernel's best variant for the target, with the device's own constants added."""
+    device, variants = target.capabilities, [tier.label for tier in Tier if tier <= target.tier]
+    m, n, k = device.matrix_shape or (0, 0, 0)
+    if target.tier == Tier.COOPMAT and device.has_matrix_conversions and n == k:
+        variants.append("coopmat2")
+    shader = next(found for variant in reversed(variants) if (found := load_shader(kernel, variant)))
+    facts = {"THREADS": threads, "SUBGROUP": target.subgroup, "MATRIX_M": m, "MATRIX_N": n, "MATRIX_K": k}
+    used = {name: value for name, value in facts.items() if name in shader.constant_ids}
+    return Pipeline(shader, tuple((name, int(value)) for name, value in (used | constants).items()))
+
+
+def fits(target: Target, pipeline: Pipeline) -> bool:
+    return _shared_bytes(pipeline) <= target.limits.max_compute_shared_memory_size
+
+
+@cache
+def _shared_bytes(pipeline: Pipeline) -> int:
+    return pipeline.shader.shared_bytes(dict(pipeline.constants))
+
+
+class Builder:
+    def __init__(self, target: Target, step_state: Tensor, shape: StepShape | None = None) -> None:
+        self.target, self.step_state, self.shape = target, step_state, shape or StepShape()
+        self.dispatches: list[Dispatch] = []
+        self.routes: set[str] = set()
+        self.kv_splits = 1
+
+    def temporary(self, rows: int, width: int, item_bytes: int = 4) -> Tensor:
+        return Tensor.new(Role.TEMPORARY, rows, width, item_bytes)
+
+    def operand(self, rows: int, width: int) -> Tensor:
+        """A temporary in the form that a product reads: f16 on matrix cores."""
+        return self.temporary(rows, width, 2 if self.target.tier == Tier.COOPMAT and rows > MATVEC_ROWS else 4)
+
+    def add(
+        self,
+        pipeline: Pipeline,
+        groups: tuple[int, ...],
+        tensors: Mapping[str, Tensor | None],
+        parameters: Mapping[str, Any],
+        *,
+        bytes: int,
+        flops: int = 0,
+        detail: str = "",
+    ) -> None:
+        """`tensors` go by the shader's names. Vulkan wants every slot bound, so those left out get a stand-in."""
+        shader = pipeline.shader
+        given = {slot: tensor for name, slot in shader.bindings.items() if (tensor := tensors.get(name))}
+        output = next(given[slot] for slot in shader.written_slots if slot in given)
+        bound = [
+            given.get(slot, output if slot in shader.written_slots else self.step_state)
+            for slot in range(len(shader.bindings))
+        ]
+        x, y, z = (*groups, 1, 1)[:3]
+        load = self.target.load(bytes, flops, on_matrix_cores="MATRIX_M" in shader.constant_ids)
+        label = f"{shader.name} {detail}".rstrip()
+        self.dispatches.append(Dispatch(pipeline, bound, parameters, (x, y, z), label, bytes, flops, load))

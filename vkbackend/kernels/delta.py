@@ -1,0 +1,74 @@
+"""The Gated DeltaNet mixer. See shaders/delta.glsl."""
+
+from typing import Any, NamedTuple
+
+from vkbackend.device.capabilities import Tier
+from vkbackend.graph.tensor import Tensor
+from vkbackend.kernels.builder import Builder, fits, make_pipeline
+from vkbackend.kernels.product import Projection
+from vkbackend.kernels.rows import Norm
+from vkbackend.kernels.target import ceil_div
+
+CONVOLUTION_TAPS = 4
+HEAD_SIZES = (128,)
+
+
+class DeltaNet(NamedTuple):
+    key_heads: int
+    value_heads: int
+    size: int
+    taps: Tensor
+    rates: Tensor
+    """ssm_a for each value head, then ssm_dt."""
+    norm: Norm
+    history: Tensor
+    state: Tensor
+
+
+def delta_net(g: Builder, projected: Projection, layer: DeltaNet) -> Tensor:
+    """`projected` holds the convolution's input, the gate, beta and alpha."""
+    y = g.operand(projected.tensor.rows, layer.value_heads * layer.size)
+    constants = {"SIZE": layer.size, "KEY_HEADS": layer.key_heads, "VALUE_HEADS": layer.value_heads}
+    parameters = {"stride": projected.tensor.width, "columns": projected.columns, "epsilon": layer.norm.epsilon}
+    tensors = {
+        "projected": projected.tensor,
+        "taps": layer.taps,
+        "rates": layer.rates,
+        "norm": layer.norm.weight,
+        "history": layer.history,
+        "state": layer.state,
+        "y": y,
+    }
+    if y.rows > 1:
+        _batch(g, layer, constants, tensors, parameters)
+        return y
+    threads = g.target.threads(g.target.tuning.delta_step_threads)
+    while not fits(g.target, pipeline := make_pipeline(g.target, "delta_step", threads, **constants)) and threads > 128:
+        threads //= 2
+    g.add(pipeline, (layer.value_heads,), tensors, parameters, bytes=2 * layer.state.size, flops=2 * layer.state.size)
+    return y
+
+
+def _batch(
+    g: Builder, layer: DeltaNet, constants: dict[str, int], tensors: dict[str, Tensor], parameters: dict[str, Any]
+) -> None:
+    target, tuning, y = g.target, g.target.tuning, tensors["y"]
+    mixed, results = g.temporary(y.rows, layer.history.width), g.temporary(y.rows, y.width)
+    tensors |= {"mixed": mixed, "gates": g.temporary(y.rows, 4 * layer.value_heads), "results": results}
+    prepare = make_pipeline(target, "delta_prepare", layer.size, **constants)
+    g.add(prepare, (layer.key_heads, y.rows), tensors, parameters, bytes=2 * mixed.size)
+
+    lanes = min(tuning.delta_scan_lanes, target.subgroup) if target.tier >= Tier.SUBGROUP else 1
+    threads, tile = (
+        target.threads(min(max(tuning.delta_scan_threads, 4 * lanes), layer.size * lanes)),
+        tuning.delta_scan_tile,
+    )
+    while not fits(target, scan := make_pipeline(target, "delta_scan", threads, **constants, LANES=lanes, TILE=tile)):
+        if (tile := tile // 2) == 0:
+            break
+    groups = (layer.size * lanes // threads, layer.value_heads)
+    g.add(scan, groups, tensors, parameters, bytes=mixed.size + results.size, flops=2 * y.rows * layer.state.size)
+
+    threads = target.threads(128)
+    finish = make_pipeline(target, "delta_finish", threads, **constants, HALF_OUTPUT=y.item_bytes == 2)
+    g.add(finish, (ceil_div(y.width // 8, threads), y.rows), tensors, parameters, bytes=2 * results.size + y.size)

@@ -1,0 +1,51 @@
+"""The product for a few tokens. See shaders/matvec.comp."""
+
+from math import gcd
+
+from vkbackend.device.capabilities import Tier
+from vkbackend.formats.tensor_types import FLOAT_TYPES
+from vkbackend.graph.tensor import Tensor
+from vkbackend.kernels.builder import Builder, make_pipeline
+from vkbackend.kernels.product_shape import Product
+from vkbackend.kernels.rows import Norm
+from vkbackend.kernels.target import ceil_div, ceil_power_of_two, floor_power_of_two
+from vkbackend.kernels.weights import BAND, UNIT
+
+# No workgroup runs long, and none meets the cap that older software drivers put on loop iterations.
+_MOST_SWEEPS = 128
+
+
+def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None) -> None:
+    target, tuning, units = g.target, g.target.tuning, x.width // UNIT
+    shared_bytes = target.limits.max_compute_shared_memory_size
+    floats = any(part.type.name in FLOAT_TYPES for part in product.parts)
+    integer = target.tier >= Tier.SUBGROUP and target.capabilities.fast_integer_dot and not floats
+    threads, rows = target.threads(tuning.matvec_threads), sum(product.output_rows)
+    sums = x.rows * (2 if product.gated else 1)
+    while 16 * sums * threads > shared_bytes * min(4, max(1, target.subgroup // BAND)) and threads > target.threads(1):
+        threads //= 2
+    resident = target.capabilities.cores * tuning.matvec_threads_per_core
+
+    # A thread's loads in flight live in registers, and floats take four times as many.
+    run = 1 if floats else gcd(units, max(1, tuning.matvec_run // (2 if product.gated else 1)))
+    lanes = min(threads // BAND, floor_power_of_two(resident // rows), ceil_power_of_two(units // run))
+    lanes = max(lanes, min(4, threads // BAND, floor_power_of_two(units // run)))
+
+    unit_bytes = x.rows * (80 if integer else 128)
+    sums_bytes = 8 * sums * threads // max(1, min(target.subgroup // BAND, lanes))
+    room = (shared_bytes - sums_bytes - 4 * threads - 64) // unit_bytes - 2
+    while room < units and lanes * run > max(room, 1):
+        lanes, run = (lanes, run // 2) if run > 1 else (lanes // 2, run)
+    chunk = units if units <= room else max(1, room // (lanes * run)) * lanes * run
+
+    passes = [ceil_div(count * lanes, threads) for count in product.output_rows]
+    each = min(ceil_div(sum(passes) * threads, resident), max(1, _MOST_SWEEPS // ceil_div(units, lanes * run)))
+    groups = [ceil_div(count, each) for count in passes]
+    tiles = {"TOKENS": x.rows, "LANES": lanes, "RUN": run, "CHUNK": chunk, "NORM": bool(norm), "INTEGER": integer}
+    g.add(
+        make_pipeline(target, "matvec", threads, **product.constants(x.width), **tiles),
+        (sum(groups),),
+        product.tensors() | {"x": x, "y": y, "norm": norm.weight if norm else None},
+        product.parameters(y, groups) | {"epsilon": norm.epsilon if norm else 0.0},
+        **product.work(x),
+    )

@@ -1,0 +1,54 @@
+"""What kernels are chosen for: a device, a tier, and the user's wishes for attention."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from vkalloc import Limits
+from vkbackend.device.capabilities import Capabilities, Tier
+from vkbackend.kernels.tuning import Tuning
+
+# What one core of a slow card sustains, each second.
+_CORE_BYTES, _CORE_FLOPS, _CORE_MATRIX_FLOPS = 4e9, 25e9, 400e9
+
+
+@dataclass(frozen=True)
+class Target:
+    capabilities: Capabilities
+    tier: Tier
+    tuning: Tuning = field(default_factory=Tuning)
+    flash_attention: bool = True
+    kv_scratch: str = "auto"
+    kv_scratch_bytes: int | None = None
+    kv_splits: int | None = None
+    submission_seconds: float = 0.1
+    """Drivers reset a GPU after about two seconds, which leaves room for an estimate to be far off."""
+
+    @cached_property
+    def limits(self) -> Limits:
+        return self.capabilities.limits
+
+    @cached_property
+    def subgroup(self) -> int:
+        return self.capabilities.subgroup_size if self.tier >= Tier.SUBGROUP else 1
+
+    def threads(self, wanted: int) -> int:
+        """A workgroup size near `wanted`, which is a power of two."""
+        most = min(self.limits.max_compute_work_group_invocations, 32 * self.subgroup if self.subgroup > 1 else 128)
+        return max(self.subgroup, min(wanted, floor_power_of_two(most)))
+
+    def load(self, bytes: int, flops: int, *, on_matrix_cores: bool) -> float:
+        """Estimated time as a share of a submission."""
+        core_seconds = bytes / _CORE_BYTES + flops / (_CORE_MATRIX_FLOPS if on_matrix_cores else _CORE_FLOPS)
+        return core_seconds / self.capabilities.cores / self.submission_seconds
+
+
+def floor_power_of_two(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def ceil_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

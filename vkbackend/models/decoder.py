@@ -1,0 +1,36 @@
+"""The skeleton that every architecture fills: an embedding, blocks on a residual stream, and the output."""
+
+from collections.abc import Callable, Sequence
+
+from vkbackend.graph.tensor import Tensor
+from vkbackend.kernels.builder import Builder
+from vkbackend.kernels.product import project
+from vkbackend.kernels.rows import output_rows
+from vkbackend.kernels.weights import embed
+from vkbackend.models.inventory import Inventory
+
+Layer = Callable[[Builder, Tensor], None]
+
+
+class Decoder:
+    def __init__(self, store: Inventory, blocks: Sequence[tuple[Layer, Layer]]) -> None:
+        """Each block is a layer that mixes tokens, then one that works on each alone."""
+        embedding = store.tensors.get("token_embd.weight")
+        self.blocks, self.width = blocks, store.numbers.count("embedding_length")
+        self.vocab_size = embedding.shape[0] if embedding else 0
+        self.token_embd = store.matrix("token_embd.weight", self.vocab_size, self.width)
+        self.output_norm = store.norm("output_norm.weight", self.width)
+        tied = "output.weight" not in store.tensors
+        self.output = self.token_embd if tied else store.matrix("output.weight", self.vocab_size, self.width)
+
+    def hidden(self, g: Builder) -> Tensor:
+        x = embed(g, self.token_embd)
+        for index, (mix, feed_forward) in enumerate(self.blocks, 1):
+            mix(g, x)
+            if index == len(self.blocks):
+                x = output_rows(g, x)
+            feed_forward(g, x)
+        return x
+
+    def logits(self, g: Builder, hidden: Tensor) -> Tensor:
+        return project(g, hidden, self.output, norm=self.output_norm).tensor
