@@ -1,0 +1,99 @@
+import csv
+import json
+import re
+import statistics
+import subprocess
+
+import pytest
+
+import compare_peer
+from tests.support.models import tiny_model
+from tests.support.tools import peer_program
+from vkbackend.engine.engine import Engine
+from vkinfer.sweeps import sweep
+
+SMALL = ["-p", 8, "-n", 4, "-r", 2]
+
+
+@pytest.mark.parametrize(
+    ("texts", "values"),
+    [(["1,2", "2,5"], "1 2 5"), (["1-3"], "1 2 3"), (["0-40+16"], "0 16 32"), (["auto,2-8*2"], "auto 2 4 8")],
+)
+def test_lists_and_ranges(texts, values):
+    assert sweep("-d", texts) == values.split()
+
+
+def test_the_tests_and_fields_are_llama_benchs(vkinfer, tiny):
+    job = ["-m", tiny, *SMALL, "-d", "0,16", "-ub", "4,8", "-fa", 1, "-t", 1, "-o", "json"]
+    ours = vkinfer("bench", *job).json()
+    peer = subprocess.run([peer_program("llama-bench"), *map(str, job)], capture_output=True, check=True)
+    same = ["model_filename", "model_size", "model_n_params", "n_batch", "n_ubatch", "type_k", "type_v", "flash_attn"]
+    same += ["n_prompt", "n_gen", "n_depth"]
+    measured = ["gpu_info", "test_time", "avg_ns", "stddev_ns", "avg_ts", "stddev_ts", "samples_ns", "samples_ts"]
+    for our, their in zip(ours, json.loads(peer.stdout), strict=True):
+        assert [our[name] for name in same] == [their[name] for name in same]
+        assert [type(our[name]) for name in measured] == [type(their[name]) for name in measured]
+        tokens = our["n_prompt"] + our["n_gen"]
+        assert our["samples_ts"] == pytest.approx([1e9 * tokens / sample for sample in our["samples_ns"]])
+        assert our["avg_ts"] == pytest.approx(statistics.mean(our["samples_ts"])) and len(our["samples_ts"]) == 2
+
+
+@pytest.mark.parametrize("shape", ["llama-tiny", "qwen35-tiny"])
+@pytest.mark.parametrize("fill", ["prefill", "random"])
+def test_every_sample_runs_at_its_depth_after_one_warm_up(shape, fill, vkinfer, monkeypatch):
+    feeds, feed = [], Engine.feed
+
+    def watched(self, ids, progress=None):
+        feeds.append((self.position, len(ids)))
+        feed(self, ids, progress)
+
+    monkeypatch.setattr(Engine, "feed", watched)
+    vkinfer("bench", "-m", tiny_model(shape), "-p", 8, "-n", 0, "-r", 2, "-d", "20,50,0", "--fill", fill).ok()
+    fills = ([(0, 20)], [(20, 30)]) if fill == "prefill" else ([], [])
+    assert feeds == [*fills[0], *[(20, 8)] * 3, *fills[1], *[(50, 8)] * 3, *[(0, 8)] * 3]
+
+
+def test_a_sweep_loads_each_distinct_setting_once(vkinfer, tiny, loads):
+    lines = vkinfer("bench", "-m", tiny, *SMALL, "-d", "0,9", "-fa", "1,on,0", "-ctk", "f16,q8_0", "-o", "jsonl").ok()
+    results = [json.loads(line) for line in lines.out.splitlines()]
+    assert len(loads) == 4 and len(results) == 16
+    assert len({(r["flash_attn"], r["type_k"], r["n_gen"], r["n_depth"]) for r in results}) == 16
+
+
+def test_forced_splits_are_reported(vkinfer, tiny):
+    job = ["-p", 0, "-n", 2, "-r", 1, "-d", 2048, "--fill", "random", "--kv-splits", "auto,1,4", "-o", "csv"]
+    rows = list(csv.DictReader(vkinfer("bench", "-m", tiny, *job).ok().out.splitlines()))
+    assert [row["kv_splits"] for row in rows] == ["auto", "1", "4"]
+    assert [row["kv_splits_used"] for row in rows[1:]] == ["1", "4"] and int(rows[0]["kv_splits_used"]) >= 1
+
+
+@pytest.mark.parametrize("depths", ["16", "0,16"])
+def test_the_table_and_the_plot(depths, vkinfer, tiny, tmp_path):
+    table = vkinfer("bench", "-m", tiny, *SMALL, "-d", depths, "-ub", "4,8", "--plot", tmp_path / "speed.svg").ok().out
+    assert [cell.strip() for cell in table.splitlines()[0].split("|")[1:-1]] == ["model", "n_ubatch", "test", "t/s"]
+    assert re.search(r"\| +8 \| +tg4 @ d16 \| +[\d.]+ ± [\d.]+ \|\n$", table)
+    chart = (tmp_path / "speed.svg").read_text()
+    assert all(label in chart for label in ("pp8", "tg4", "n_ubatch 4", "n_ubatch 8", "tokens a second"))
+
+
+def test_a_profile_accounts_for_the_weights_and_the_arithmetic(vkinfer, tiny):
+    prompt, generation = vkinfer("bench", "-m", tiny, "-p", 64, "-n", 4, "-r", 1, "--profile", "-o", "json").json()
+    # Only the last row goes on from the last layer's attention to the logits.
+    for_every_row, for_the_last = 256 * (2 * 512 + 256 + 3 * 512), 256 * (256 + 3 * 512 + 512)
+    for result, rows in ((prompt, 64), (generation, 1)):
+        profile = result["profile"]
+        assert profile["rows"] == rows
+        assert profile["gpu_seconds"] == pytest.approx(sum(kernel["seconds"] for kernel in profile["kernels"]))
+        least = 2 * (rows * for_every_row + for_the_last)
+        assert least <= sum(kernel["flops"] for kernel in profile["kernels"]) < 1.5 * least
+    assert 0.8 < sum(kernel["bytes"] for kernel in generation["profile"]["kernels"]) / generation["model_size"] < 1.5
+    text = vkinfer("bench", "-m", tiny, "-p", 0, "-n", 4, "-r", 1, "--profile").ok().out
+    assert all(word in text for word in ("GB/s", "TFLOP/s", "the host", generation["profile"]["kernels"][0]["name"]))
+
+
+def test_the_comparison_takes_medians_and_refuses_a_peer_on_the_cpu():
+    ours, peer = {"samples_ts": [10, 60, 90]}, {"samples_ts": [20, 30, 120], "gpu_info": "a card"}
+    assert compare_peer.compare(ours, peer, peer_best=False)["ratio"] == 2
+    assert compare_peer.compare(ours, peer, peer_best=True)["ratio"] == 0.5
+    with pytest.raises(compare_peer.Failure, match="CPU"):
+        compare_peer.compare(ours, peer | {"gpu_info": ""}, peer_best=False)

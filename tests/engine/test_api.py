@@ -1,0 +1,177 @@
+"""The public API, as a program would use it."""
+
+import gc
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vkbackend
+from tests.support.models import peer_logits_for, tiny_model
+
+PROMPT = "The quick brown fox jumps over the lazy dog"
+GREEDY = {"temp": 0, "ignore_eos": True}
+EXACT = {"kernels": "baseline", "cache_type_k": "f32", "cache_type_v": "f32", "ctx_size": 128}
+
+
+@pytest.fixture(scope="module", params=["llama-tiny", "qwen35-tiny"])
+def path(request):
+    return tiny_model(request.param)
+
+
+@pytest.fixture(scope="module")
+def model(path):
+    with vkbackend.load(path, ubatch_size=16, **EXACT) as loaded:
+        yield loaded
+
+
+def greedy_ids(model, count):
+    """By the logits alone, without the sampler."""
+    ids = model.tokenize(PROMPT)
+    for _ in range(count):
+        ids.append(int(model.logits(ids)[-1].argmax()))
+    return ids[-count:]
+
+
+def text_of(ids):
+    """The tiny models' vocabulary: bytes, then one merge, two control tokens and numbered fillers."""
+    named = {256: b"zq", 257: b"", 258: b""}
+    pieces = (bytes([token]) if token < 256 else named.get(token, b"[%d]" % token) for token in ids)
+    return b"".join(pieces).decode("utf-8", "replace")
+
+
+def test_the_public_names_are_few_and_importing_is_light():
+    assert sorted(vkbackend.__all__) == ["Error", "Model", "load"]
+    assert [name for name in dir(vkbackend.Model) if name[0] != "_"] == ["close", "generate", "logits", "tokenize"]
+    check = "import sys, vkbackend; sys.exit(' '.join({'numpy', 'vulkan'} & set(sys.modules)) or None)"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_logits_are_llama_cpps_and_start_from_an_empty_context(model, path):
+    ids = model.tokenize(PROMPT)
+    assert ids == list(PROMPT.encode())
+    logits, reference = model.logits(ids), peer_logits_for(path, ids)
+    assert (logits.dtype, logits.shape) == (np.float32, (len(ids), 512))
+    assert np.linalg.norm(logits - reference) <= 2e-3 * np.linalg.norm(reference)
+    list(model.generate("something else", max_tokens=3))
+    np.testing.assert_array_equal(model.logits(np.array(ids)), logits)
+    assert model.logits([]).shape == (0, 512)
+
+
+def test_greedy_text_follows_the_logits(model):
+    expected = text_of(greedy_ids(model, 6))
+    assert "".join(model.generate(PROMPT, max_tokens=6, temp=0)) == expected
+    assert "".join(model.generate(model.tokenize(PROMPT), max_tokens=6, temp=0)) == expected
+    assert list(model.generate(PROMPT, max_tokens=0)) == []
+
+
+def test_an_ending_token_ends_the_text_unless_ignored():
+    path = tiny_model("llama-tiny")
+    with vkbackend.load(path, **EXACT) as model:
+        ids = greedy_ids(model, 6)
+    ending = next(token for token in reversed(ids) if token > 258)
+    before = text_of(ids[: ids.index(ending)])
+    with vkbackend.load(path, override_kv=f"tokenizer.ggml.eos_token_id=int:{ending}", **EXACT) as model:
+        assert "".join(model.generate(PROMPT, temp=0)) == before
+        endless = "".join(model.generate(PROMPT, max_tokens=12, **GREEDY))
+    assert endless.startswith(before) and endless != before and f"[{ending}]" not in endless
+
+
+def test_a_stop_string_ends_the_text_before_it(model):
+    text = "".join(model.generate(PROMPT, max_tokens=12, seed=1))
+    stop = text[-4:-1]
+    assert "".join(model.generate(PROMPT, max_tokens=12, seed=1, stop=stop)) == text[: text.index(stop)]
+    assert "".join(model.generate(PROMPT, max_tokens=12, seed=1, stop=["never said"])) == text
+
+
+def test_a_full_context_ends_the_text(model):
+    """The last token needs no place in the context, so 120 of 128 leave room for nine."""
+    texts = ["".join(model.generate("a" * 120, max_tokens=count, **GREEDY)) for count in (8, 9, 50, None)]
+    assert texts[0] != texts[1] == texts[2] == texts[3]
+
+
+def test_a_generation_that_is_left_does_not_disturb_the_next(model):
+    expected = "".join(model.generate(PROMPT, max_tokens=8, **GREEDY))
+    left = model.generate("other", max_tokens=50, **GREEDY)
+    next(left)
+    assert "".join(model.generate(PROMPT, max_tokens=8, **GREEDY)) == expected
+    with pytest.raises(vkbackend.Error, match="later call"):
+        next(left)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.logits([512]), "0 to 511"),
+        (lambda model: model.logits([-1]), "0 to 511"),
+        (lambda model: model.logits([1.5]), "whole numbers"),
+        (lambda model: model.logits("text"), "tokenize"),
+        (lambda model: model.logits([1] * 129), "129 tokens.*128"),
+        (lambda model: model.tokenize(b"bytes"), "str"),
+        (lambda model: model.generate("a" * 129), "129 tokens.*128"),
+        (lambda model: model.generate(""), "empty"),
+        (lambda model: model.generate(None), "token ids"),
+        (lambda model: model.generate("a", max_tokens="many"), "max_tokens"),
+        (lambda model: model.generate("a", top_p=2), "0 to 1"),
+        (lambda model: model.generate("a", max_token=2), "did you mean max_tokens"),
+        (lambda model: model.generate("a", temperature=0), "temp"),
+        (lambda model: model.generate("a", stop=[1]), "stop"),
+    ],
+)
+def test_a_wrong_call_fails_at_once_with_our_error(call, message, model):
+    with pytest.raises(vkbackend.Error, match=message):
+        call(model)
+
+
+def test_a_wrong_load_fails_with_our_error(tmp_path):
+    with pytest.raises(vkbackend.Error, match="does not exist"):
+        vkbackend.load(tmp_path / "gone.gguf")
+    with pytest.raises(vkbackend.Error, match="path"):
+        vkbackend.load(None)
+    with pytest.raises(vkbackend.Error, match="did you mean ctx_size"):
+        vkbackend.load(tiny_model("llama-tiny"), ctxsize=8)
+    with pytest.raises(vkbackend.Error, match="-c "):
+        vkbackend.load(tiny_model("llama-tiny"), ctx_size=131072, limits="memoryBudget=64MiB")
+
+
+def test_a_closed_model_says_so():
+    with vkbackend.load(tiny_model("llama-tiny"), **EXACT) as model:
+        begun, not_begun = model.generate("a", **GREEDY), model.generate("a")
+        next(begun)
+    model.close()
+    for call in (lambda: model.logits([1]), lambda: model.generate("a"), begun.__next__, not_begun.__next__):
+        with pytest.raises(vkbackend.Error, match="closed"):
+            call()
+
+
+def held():
+    """Address space, in which a software driver's device memory lies too, then open files and threads."""
+    size = int(re.search(r"VmSize:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return size, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("ending", "cycles"), [("closed", 20), ("dropped", 3)])
+def test_loading_again_and_again_leaves_nothing(ending, cycles):
+    cache_bytes = 256 * 2**20
+    kept = []  # so that only `close` can have freed them
+
+    def cycle():
+        model = vkbackend.load(tiny_model("llama-tiny"), **EXACT | {"ctx_size": cache_bytes // 2048})
+        assert "".join(model.generate("a", max_tokens=4, **GREEDY))
+        if ending == "closed":
+            model.close()
+            kept.append(model)
+
+    cycle()
+    gc.collect()
+    before = held()
+    for _ in range(cycles):
+        cycle()
+    gc.collect()
+    size, files, threads = np.subtract(held(), before)
+    assert size < cache_bytes and files <= 0 and threads <= 0
