@@ -15,6 +15,8 @@
 #include "attention.glsl"
 
 layout(constant_id = 12) const uint STRIPS = 1;
+// A CPU's subgroup is one vector, and needs no barrier. Lavapipe would take it for one on the whole workgroup.
+layout(constant_id = 13) const bool LOCKSTEP = false;
 
 const float HEADROOM = 8.0;  // weights stay below 2^8, far inside f16
 const uint WORKERS = TILE_ROWS / (STRIPS * MATRIX_M);
@@ -38,7 +40,8 @@ Sums outputs[STRIPS][WIDTH], references[STRIPS], totals[STRIPS], scores[STRIPS][
 #define EACH_ROW(row) for (uint row = gl_SubgroupInvocationID; row < MATRIX_M; row += SUBGROUP)
 
 void sync_subgroup() {
-    controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+    if (LOCKSTEP) memoryBarrier(gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+    else controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
 }
 
 void to_table(Sums matrix) {

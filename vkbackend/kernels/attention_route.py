@@ -111,7 +111,7 @@ def _on_matrix_cores(target: Target, constants: dict[str, int], rows: int, decod
     strips, keys = (1, tuning.decode_keys) if decoding else (tuning.prefill_strips, tuning.prefill_keys)
     workers = min(threads // target.subgroup, ceil_div(rows, strips * m))
     while workers:
-        tile = {"TILE_ROWS": workers * strips * m, "TILE_KEYS": keys, "STRIPS": strips}
+        tile = {"TILE_ROWS": workers * strips * m, "TILE_KEYS": keys, "STRIPS": strips, "LOCKSTEP": target.capabilities.kind == "cpu"}
         if fits(target, pipeline := make_pipeline(target, "attention_coop", threads, **constants, **tile)):
             return pipeline
         keys, workers = (keys // 2, workers) if keys > max(k, 16) else (keys, workers // 2)

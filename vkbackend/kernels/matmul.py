@@ -64,6 +64,8 @@ def _on_matrix_cores(target: Target, x: Tensor, product: Product) -> Pipeline:
     # A subgroup holds a fixed number of matrices, so smaller ones make a smaller tile.
     tokens, rows = min(tuning.matmul_tokens * m // 16, ceil_power_of_two(x.rows)), tuning.matmul_rows * n // 16
     threads = target.threads(tuning.matmul_subgroups * target.subgroup)
+    if target.capabilities.kind == "cpu":  # it emulates each matrix, and takes a minute to compile many
+        tokens, rows, threads = min(tokens, 4 * m), 4 * n, 4 * target.subgroup
     units, pages = gcd(x.width // UNIT, tuning.matmul_units), tuning.matmul_pages
     while True:
         token_subgroups = min(tuning.matmul_token_subgroups, tokens // m, threads // target.subgroup)
