@@ -1,0 +1,55 @@
+"""The Vulkan environment of every test: which driver, where caches go, the validation layers, and the kernel rig."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import bounds, drivers
+from tests.support.rig import Rig, close_devices
+
+_VALIDATION = pytest.StashKey[drivers.Validation]()
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="vkinfer-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["VKINFER_CACHE"] = str(Path(folder.name, "cache"))
+    drivers.choose_driver()
+    config.stash[_VALIDATION] = drivers.Validation(Path(folder.name))
+
+
+def pytest_unconfigure():
+    close_devices()
+
+
+@pytest.fixture(autouse=True)
+def validation(request):
+    """Any message from the validation layers fails the test that caused it."""
+    layers = request.config.stash[_VALIDATION]
+    yield layers
+    if messages := layers.take_messages():
+        pytest.fail(f"the validation layers said:\n{messages[:4000]}", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _report_errors(request):
+    bounds.measured.clear()
+    yield
+    if bounds.measured:
+        error, bound = max(bounds.measured, key=lambda pair: pair[0] / pair[1])
+        request.node.user_properties += [("error", error), ("bound", bound)]
+
+
+@pytest.fixture
+def make_rig():
+    rigs = []
+
+    def make(*arguments, **options):
+        rigs.append(Rig(*arguments, **options))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.close()

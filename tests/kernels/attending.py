@@ -1,0 +1,83 @@
+"""One attention layer on a rig, beside the float64 reference."""
+
+import numpy as np
+
+from tests.reference import ops
+from tests.support.bounds import assert_close
+from vkbackend.kernels.attention import Attention, Rope, attention
+from vkbackend.kernels.cache import CacheFormat, LayerCache
+from vkbackend.kernels.product import Projection
+from vkbackend.models.rope import fixed_point_turns
+
+# What rounding allows: f32 throughout, f16 values or scales in the cache (a driver may round them toward zero),
+# and f16 queries and weights as well.
+FLOAT, HALF_CACHE, HALF = 1e-4, 1.5e-3, 3e-3
+
+
+class Layer:
+    """`q`, `k` and `v` hold the heads of every position, as projected. Change them before stepping."""
+
+    def __init__(self, rig, tokens, types=("f16", "f16"), heads=6, kv_heads=2, size=64, *, hybrid=False, rope=True):
+        """A hybrid layer has head norms, a gate, and RoPE by halves on only 32 dimensions."""
+        self.rig, self.types, self.size, self.hybrid = rig, types, size, hybrid
+        format = CacheFormat(kv_heads, size, types)
+        self.segment_tokens = format.segment_tokens(rig.target.limits, rig.target.limits.max_block)
+        self.cache = LayerCache.new(format, tokens, self.segment_tokens)
+        self._frequencies = ops.rope_frequencies(32 if hybrid else size, 1e4) * rope
+        self._magnitude = 1.2 if hybrid else 1.0
+        turns = Rope(rig.raw(fixed_point_turns(self._frequencies)), len(self._frequencies), hybrid, self._magnitude)
+        norms, self._norm_weights = zip(rig.norm(size), rig.norm(size), strict=True)
+        self._layer = Attention(heads, self.cache, turns, norms if hybrid else None, hybrid)
+        self.q, self.gate = 1.5 * rig.normal(tokens, heads, size), rig.normal(tokens, heads, size)
+        self.k, self.v = rig.normal(2, tokens, kv_heads, size)
+        if not hybrid:
+            k_block, v_block = ops.cache_rotations(size, *types)
+            self.k = self._turned(_clear_of_ties(self._turned(self.k), types[0], k_block), backwards=True)
+            self.v = _clear_of_ties(self.v, types[1], v_block)
+        self.routes = set()
+
+    def step(self, position, count, *, write_only=False):
+        """The output [count, heads, size]. Rows of padding hold NaN."""
+        rig, span = self.rig, slice(position, position + count)
+        self.g = g = rig.builder(count, position, self.segment_tokens)
+        q = np.concatenate([self.q[span], self.gate[span]], axis=-1) if self.hybrid else self.q[span]
+        parts = [part.reshape(count, -1) for part in (q, self.k[span], self.v[span])]
+        *columns, width = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
+        projected = rig.tensor(np.hstack(parts), g.temporary(g.shape.rows, width))
+        y = attention(g, Projection(projected, tuple(columns)), self._layer)
+        if write_only:
+            g.dispatches = [dispatch for dispatch in g.dispatches if dispatch.label == "attention_inputs"]
+        else:
+            self.routes |= g.routes
+        rig.run(g)
+        return rig.read(y)[:count].reshape(count, -1, self.size)
+
+    def write(self, end, batch=64):
+        """Fill the cache up to `end` without attending."""
+        for position in range(0, end, batch):
+            self.step(position, min(batch, end - position), write_only=True)
+
+    def expected(self, position, count):
+        q, k, v = (part[: position + count] for part in (self.q, self.k, self.v))
+        if self.hybrid:
+            q, k = (ops.rms_norm(part, weight, 1e-5) for part, weight in zip((q, k), self._norm_weights, strict=True))
+        q, k = self._turned(q)[position:], self._turned(k)
+        out = ops.cached_attention(q, k, v, position, self.size**-0.5, *self.types)
+        return out * ops.sigmoid(self.gate[position : position + count]) if self.hybrid else out
+
+    def check(self, position, count):
+        ours = self.step(position, count)
+        in_halves = ours.dtype == np.float16 or any("MATRIX_M" in dict(d.pipeline.constants) for d in self.g.dispatches)
+        bound = HALF if in_halves else FLOAT if self.types == ("f32", "f32") else HALF_CACHE
+        assert_close(ours, self.expected(position, count), bound)
+        return ours
+
+    def _turned(self, heads, *, backwards=False):
+        positions = np.arange(len(heads)) * (-1 if backwards else 1)
+        return ops.rope(heads, positions, self._frequencies, self.hybrid, self._magnitude)
+
+
+def _clear_of_ties(heads, cache_type, rotation):
+    """Half way to what the cache will hold, so that f32 and float64 can't round a value to different codes."""
+    rotated = ops.hadamard(heads, rotation)
+    return ops.hadamard((rotated + ops.cache_round_trip(rotated, cache_type)) / 2, rotation)

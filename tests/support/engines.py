@@ -1,0 +1,30 @@
+"""Engines on the device under test."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from tests.support.variants import device_for, tier_of
+from vkbackend.engine.engine import Engine
+from vkbackend.engine.plan import make_plan
+from vkbackend.engine.settings import Settings
+from vkbackend.formats.gguf_file import GGUFFile
+
+
+@contextmanager
+def engine_for(path, variant="baseline", limits="", **settings) -> Iterator[Engine]:
+    limits += f",cooperativeMatrix2={device_for(variant).has_matrix_conversions}"
+    with GGUFFile(path) as file:
+        plan = make_plan(file, Settings(kernels=tier_of(variant).label, limits=limits, **settings))
+        with Engine(file, plan) as engine:
+            yield engine
+
+
+def logits_of(engine, ids, first=0):
+    return np.concatenate(list(engine.logits(ids, first)))
+
+
+def token_ids(count, seed=0):
+    """For a tiny model, whose vocabulary is 512."""
+    return np.random.default_rng(seed).integers(0, 512, count).tolist()

@@ -1,0 +1,47 @@
+"""The builds of the kernels, and which of them the device under test can run."""
+
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+
+import pytest
+
+from vkbackend.device.capabilities import Capabilities, Tier
+from vkbackend.device.physical import list_devices
+from vkbackend.device.selection import select_device
+
+VARIANTS = ("baseline", "subgroup", "coopmat", "coopmat2")
+
+
+@cache
+def real_device() -> Capabilities:
+    return select_device(list_devices())
+
+
+def tier_of(variant: str) -> Tier:
+    return Tier[variant.removesuffix("2").upper()]
+
+
+def device_for(variant: str) -> Capabilities:
+    """The device with no more than the variant uses. Skips the test if it has less."""
+    device = real_device()
+    if obstacle := device.obstacle(tier_of(variant)):
+        pytest.skip(f"{device.name} lacks {obstacle}")
+    if variant == "coopmat2" and not device.has_matrix_conversions:
+        pytest.skip(f"{device.name} lacks cooperativeMatrix2")
+    return replace(device, has_matrix_conversions=variant == "coopmat2")
+
+
+def builds_of(*kernels: str) -> list[str]:
+    """The variants in which some kernel whose name starts like one of these has code of its own."""
+    names = [file.name for file in files("vkbackend.kernels").joinpath("spirv").iterdir()]
+    built = {name.split(".")[1] for name in names if name.startswith(kernels)}
+    return [variant for variant in VARIANTS if variant in built]
+
+
+def slow_except(cases, *quick):
+    """Parameters for a test, with all but `quick` marked as slow."""
+    return [
+        pytest.param(*(case if type(case) is tuple else (case,)), marks=() if case in quick else pytest.mark.slow)
+        for case in cases
+    ]
