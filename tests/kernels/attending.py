@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.reference import ops
 from tests.support.bounds import assert_close
+from tests.support.variants import skip_where_emulated
 from vkbackend.kernels.attention import Attention, Rope, attention
 from vkbackend.kernels.cache import CacheFormat, LayerCache
 from vkbackend.kernels.product import Projection
@@ -19,6 +20,8 @@ class Layer:
 
     def __init__(self, rig, tokens, types=("f16", "f16"), heads=6, kv_heads=2, size=64, *, hybrid=False, rope=True):
         """A hybrid layer has head norms, a gate, and RoPE by halves on only 32 dimensions."""
+        if size not in (64, 80) or (rig.variant == "coopmat2" and (types, size) != (("f16", "f16"), 64)):
+            skip_where_emulated(rig.variant)
         self.rig, self.types, self.size, self.hybrid = rig, types, size, hybrid
         format = CacheFormat(kv_heads, size, types)
         self.segment_tokens = format.segment_tokens(rig.target.limits, rig.target.limits.max_block)

@@ -18,7 +18,6 @@ BY_ROUTE = pytest.mark.parametrize(("variant", "path"), ROUTES)
     slow_except(
         [(*route, k, v) for route, k, v in product(ROUTES, CACHE_TYPES, CACHE_TYPES)],
         ("baseline", "flash", "q8_0", "q4_0"),
-        ("coopmat", "flash", "f16", "f16"),
     ),
 )
 def test_every_pair_of_cache_types_with_the_scratch_on_and_off(make_rig, variant, path, k, v):
@@ -38,14 +37,13 @@ def test_every_pair_of_cache_types_with_the_scratch_on_and_off(make_rig, variant
 @pytest.mark.parametrize(("variant", "path"), slow_except(ROUTES, ("baseline", "flash")))
 def test_decode_at_the_edges_of_tiles(make_rig, variant, path, kind):
     layer = Layer(make_rig(variant, facts={"core_count": 8}, flash_attention=path == "flash"), 700, (kind, kind))
-    layer.write(700, batch=1 << 4)
+    layer.write(700, batch=16)
     for position in (0, 1, 31, 32, 127, 128, 255, 256, 699):
         layer.check(position, 1)
     assert ("split" in layer.routes) == (path == "flash")
 
 
 @pytest.mark.slow
-@pytest.mark.any_width
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_gated_heads_with_norms_and_partial_rope(make_rig, variant):
     layer = Layer(make_rig(variant), 70, heads=8, size=256, hybrid=True)
@@ -81,6 +79,7 @@ def test_steps_across_segments(make_rig, variant, path, scratch):
 
 
 @pytest.mark.slow
+@pytest.mark.any_width
 @pytest.mark.parametrize("splits", [1, 3, 37])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_forced_splits_and_those_left_empty(make_rig, variant, splits):

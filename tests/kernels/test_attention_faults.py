@@ -77,6 +77,7 @@ def test_stale_slots_change_no_bit(make_rig, variant, path, kind, scratch):
             assert np.array_equal(layer.step(position, count), after_rollback)
 
 
+@pytest.mark.any_width
 @BY_ROUTE
 def test_rows_that_see_none_of_a_tile_or_a_segment(make_rig, variant, path):
     """All but the last row of the step lie before the second segment, so for them it is wholly masked."""

@@ -9,7 +9,7 @@ from tests.reference.ops import relative_error
 from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_of, token_ids
 from tests.support.models import peer_logits_for, tiny_model
-from tests.support.variants import VARIANTS, slow_except
+from tests.support.variants import VARIANTS, skip_where_emulated, slow_except
 from vkbackend.engine.settings import Sampling
 
 # With an f32 cache on the baseline tier, and with an f16 cache on the others.
@@ -62,6 +62,8 @@ def test_logits_match_llama_cpp(name, variant):
     """The prompt takes a full batch and a padded one."""
     case, ids = CASES[name], token_ids(32 + 21 + DECODED)
     peer = peer_logits_for(case.path, ids, yarn=case.yarn)
+    if name not in ("llama", "qwen35-yarn") or variant == "coopmat2":
+        skip_where_emulated(variant)
     with case.engine(variant, ubatch_size=32, ctx_size=64) as engine:
         check_prefill_and_decode(engine, peer, ids, variant)
 
@@ -79,6 +81,8 @@ def test_logits_match_llama_cpp(name, variant):
 def test_split_weights_and_a_cache_in_segments(case, binding, tokens, variant):
     ids, limits = token_ids(tokens + DECODED), f"maxBufferSize=1MiB,maxStorageBufferRange={binding}"
     peer = peer_logits_for(case.path, ids)
+    if case.shape != "llama-tiny":
+        skip_where_emulated(variant)
     with case.engine(variant, limits=limits, ubatch_size=8, ctx_size=len(ids)) as engine:
         store = engine.plan.steps.store
         assert len(engine.plan.steps.model.token_embd.parts) > 1

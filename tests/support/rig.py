@@ -53,7 +53,7 @@ class Rig:
         real, tier = device_for(variant), tier_of(variant)
         if variant not in _runtimes:
             _runtimes[variant] = _WideRuntime(real, tier)
-        self._runtime = _runtimes[variant]
+        self.variant, self._runtime = variant, _runtimes[variant]
         capabilities = replace(real, limits=real.limits.lowered(**limits or {}), **facts or {})
         self.target = Target(capabilities, tier, **wishes)
         self.device = Device(capabilities, tier, self._runtime)

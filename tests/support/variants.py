@@ -1,5 +1,6 @@
 """The builds of the kernels, and which of them the device under test can run."""
 
+import os
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
@@ -30,6 +31,12 @@ def device_for(variant: str) -> Capabilities:
     if variant == "coopmat2" and not device.has_matrix_conversions:
         pytest.skip(f"{device.name} lacks cooperativeMatrix2")
     return replace(device, has_matrix_conversions=variant == "coopmat2")
+
+
+def skip_where_emulated(variant: str) -> None:
+    """A software driver takes 5 to 20 s to compile one matrix kernel, so it runs only a choice of their cases."""
+    if variant.startswith("coopmat") and real_device().kind == "cpu" and not os.environ.get("VKINFER_TEST_ALL"):
+        pytest.skip("slow on emulated matrices; VKINFER_TEST_ALL=1 runs it")
 
 
 def builds_of(*kernels: str) -> list[str]:
