@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from vkalloc import format_size
 from vkbackend.device.device import Device
 from vkbackend.engine.plan import Plan, plan_with_smaller_blocks
+from vkbackend.engine.self_check import verified
 from vkbackend.engine.settings import Sampling
 from vkbackend.engine.steps import RESULT_RING, Output
 from vkbackend.engine.upload import upload
@@ -48,6 +49,7 @@ class Engine:
         self._routes: Counter[str] = Counter()
         self._kv_splits = 1
         with limits_as_errors():
+            plan = verified(file, plan)
             self.device = Device(plan.capabilities, plan.tier)
             try:
                 self.plan, self.memory = self._allocate(file, plan)

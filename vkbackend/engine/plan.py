@@ -13,6 +13,7 @@ from vkbackend.device.profiles import parse_limits
 from vkbackend.device.selection import select_device
 from vkbackend.engine.settings import Settings
 from vkbackend.engine.steps import Steps
+from vkbackend.engine.stored_tuning import load_tuning
 from vkbackend.errors import Error, limits_as_errors
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.messages import printable
@@ -126,9 +127,11 @@ def find_device(settings: Settings) -> Capabilities:
 
 
 def make_target(settings: Settings, device: Capabilities) -> Target:
+    tier = device.choose_tier(settings.kernels)
     return Target(
         device,
-        device.choose_tier(settings.kernels),
+        tier,
+        load_tuning(device, tier),
         flash_attention=settings.flash_attn != "off",
         kv_scratch=settings.kv_scratch,
         kv_scratch_bytes=settings.kv_scratch_size,

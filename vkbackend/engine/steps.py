@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from enum import Enum
 from functools import cached_property
-from itertools import zip_longest
 
 from vkalloc import align_up
 from vkbackend.engine.settings import MAX_REPEAT_LAST_N
-from vkbackend.graph.dispatch import place_temporaries
+from vkbackend.graph.scratch import scratch_for
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.builder import Builder, StepShape, row_bucket
 from vkbackend.kernels.rows import copy
@@ -100,11 +99,9 @@ class Steps:
     def arena_sizes(self) -> list[int]:
         """Scratch for any program. Temporaries don't depend on the depth, so the shallowest steps stand for all."""
         self.target.limits.check_binding(max(self.state.size, self.hidden.size), "a batch")
-        sizes = [self.transfers[0].size]  # weights pass through scratch on their way in
-        for g in self._largest_programs():
-            temporaries, layout = place_temporaries(g.dispatches, self.target.limits)
-            self.largest_temporary = max(self.largest_temporary, *(buffer.size for buffer in temporaries))
-            sizes = [max(pair) for pair in zip_longest(sizes, layout.arena_sizes, fillvalue=0)]
+        programs = (g.dispatches for g in self._largest_programs())
+        # Weights pass through scratch on their way in.
+        sizes, self.largest_temporary = scratch_for(programs, self.target.limits, least=self.transfers[0].size)
         return sizes
 
     def _largest_programs(self) -> Iterator[Builder]:

@@ -40,7 +40,7 @@ class Attention(NamedTuple):
 def attention(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
     route = choose_route(g.target, layer.cache.format, layer.group_heads, qkv.tensor.rows)
     splits = choose_splits(g.target, route, qkv.tensor.rows, g.shape.depth)
-    queries = _write_inputs(g, qkv, layer, route)
+    queries = write_inputs(g, qkv, layer)
     partials = _attend(g, queries, layer, route, splits)
     g.kv_splits = splits
     taken = {"direct": not route.window, "scratch": route.window, "split": splits > 1, "unfused": len(route.passes) > 1}
@@ -48,7 +48,9 @@ def attention(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
     return _merge(g, partials, qkv, layer, route, splits)
 
 
-def _write_inputs(g: Builder, qkv: Projection, layer: Attention, route: Route) -> Tensor:
+def write_inputs(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
+    """Puts the step's keys and values in the cache, and returns its queries."""
+    route = choose_route(g.target, layer.cache.format, layer.group_heads, qkv.tensor.rows)
     format, rope, norms, tokens = layer.cache.format, layer.rope, layer.head_norms, qkv.tensor.rows
     queries = g.temporary(format.kv_heads * route.query_rows, format.head_size, 2 if route.on_matrix_cores else 4)
     threads, octets = g.target.threads(128), format.head_size // 8

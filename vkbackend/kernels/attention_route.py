@@ -1,6 +1,7 @@
 """How a step attends: which kernel, its tiles, the splits of the keys, and the F16 scratch window."""
 
 from functools import lru_cache
+from math import gcd
 from typing import NamedTuple
 
 from vkalloc import align_up, format_size
@@ -9,7 +10,7 @@ from vkbackend.device.runtime import Pipeline
 from vkbackend.errors import Error
 from vkbackend.kernels.builder import MATVEC_ROWS, fits, make_pipeline
 from vkbackend.kernels.cache import CacheFormat, is_quantized
-from vkbackend.kernels.target import Target, ceil_div, ceil_power_of_two
+from vkbackend.kernels.target import Target, ceil_div, ceil_power_of_two, floor_power_of_two
 
 WINDOW_MULTIPLE = 64
 # Below this, the launches for each window cost more than decoding the cache in place.
@@ -44,7 +45,7 @@ def window_keys(target: Target, format: CacheFormat) -> int:
     if not sides or target.kv_scratch == "off":
         return 0
     token_bytes = format.token_bytes("f16")
-    room = min(limits.max_block, target.kv_scratch_bytes or target.tuning.scratch_bytes)
+    room = min(limits.max_block, target.kv_scratch_bytes or target.tuning.scratch_mebibytes << 20)
     side_bytes = min(room // sides // limits.alignment * limits.alignment, limits.max_binding)
     keys = side_bytes // token_bytes // WINDOW_MULTIPLE * WINDOW_MULTIPLE
     if target.kv_scratch == "on" and not keys:
@@ -74,7 +75,7 @@ def choose_route(target: Target, format: CacheFormat, group_heads: int, tokens: 
 
     if target.flash_attention:
         split_bytes = 4 * format.kv_heads * query_rows * format.head_size
-        most_splits = _most_splits(target, split_bytes, row_tiles * format.kv_heads, decoding)
+        most_splits = _most_splits(target, split_bytes, row_tiles * format.kv_heads, tile["THREADS"], decoding)
         split_keys = _MATRIX_KEYS if pipeline else _SCALAR_KEYS
     else:
         key_bytes = 4 * format.kv_heads * query_rows
@@ -94,27 +95,44 @@ def choose_splits(target: Target, route: Route, tokens: int, depth: int) -> int:
     return max(1, min(route.most_splits, depth // max(route.tile_keys, target.tuning.decode_least_keys)))
 
 
-def _most_splits(target: Target, split_bytes: int, groups: int, decoding: bool) -> int:
+def _most_splits(target: Target, split_bytes: int, groups: int, threads: int, decoding: bool) -> int:
     allowed = max(1, min(_MOST_SPLITS, min(_PARTIAL_BYTES, target.limits.max_binding) // split_bytes))
     if decoding and target.kv_splits:
         if target.kv_splits > allowed:
             raise Error(f"--kv-splits {target.kv_splits} passes this device's limits; give 1 to {allowed}, or auto")
         return target.kv_splits
-    per_core = target.tuning.decode_groups_per_core if decoding else target.tuning.prefill_groups_per_core
+    tuning = target.tuning
+    per_core = max(1, 32 * tuning.decode_subgroups_per_core // threads) if decoding else tuning.prefill_groups_per_core
     return max(1, min(allowed, target.capabilities.cores * per_core // groups))
 
 
 def _on_matrix_cores(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Pipeline | None:
     assert target.capabilities.matrix_shape
     tuning, (m, _, k) = target.tuning, target.capabilities.matrix_shape
-    threads = target.threads((tuning.decode_subgroups if decoding else tuning.prefill_subgroups) * target.subgroup)
-    strips, keys = (1, tuning.decode_keys) if decoding else (tuning.prefill_strips, tuning.prefill_keys)
-    workers = min(threads // target.subgroup, ceil_div(rows, strips * m))
-    while workers:
-        tile = {"TILE_ROWS": workers * strips * m, "TILE_KEYS": keys, "STRIPS": strips, "LOCKSTEP": target.capabilities.kind == "cpu"}
+    head_size = constants["HEAD_SIZE"]
+    if decoding:
+        # The time goes to loads, so a tile is as large as its threads can have in flight.
+        threads = target.threads(max(2, floor_power_of_two(head_size // 64)) * target.subgroup)
+        columns, keys = 16, min(64, max(16, floor_power_of_two(8 * tuning.decode_octets * threads // head_size)))
+        columns = head_size if rows > m else columns
+    else:
+        threads = target.threads(tuning.prefill_subgroups * target.subgroup)
+        columns, keys = tuning.prefill_columns, tuning.prefill_keys
+    if target.capabilities.kind == "cpu":  # it emulates each matrix, and takes long to compile many
+        keys = 16
+    subgroups = threads // target.subgroup
+    slices = gcd(head_size // 16, subgroups, ceil_power_of_two(ceil_div(head_size, columns)))
+    strips = min(subgroups // slices, ceil_div(rows, m))
+    while strips:
+        tile = {
+            "TILE_ROWS": strips * m,
+            "TILE_KEYS": keys,
+            "SLICES": slices,
+            "LOCKSTEP": target.capabilities.kind == "cpu",
+        }
         if fits(target, pipeline := make_pipeline(target, "attention_coop", threads, **constants, **tile)):
             return pipeline
-        keys, workers = (keys // 2, workers) if keys > max(k, 16) else (keys, workers // 2)
+        keys, strips = (keys // 2, strips) if keys > max(k, 16) else (keys, strips // 2)
     return None
 
 

@@ -11,6 +11,7 @@ from vkbackend.kernels.target import ceil_div
 
 CONVOLUTION_TAPS = 4
 HEAD_SIZES = (128,)
+_SCAN_TOKENS = 8
 
 
 class DeltaNet(NamedTuple):
@@ -61,7 +62,7 @@ def _batch(
     lanes = min(tuning.delta_scan_lanes, target.subgroup) if target.tier >= Tier.SUBGROUP else 1
     threads, tile = (
         target.threads(min(max(tuning.delta_scan_threads, 4 * lanes), layer.size * lanes)),
-        tuning.delta_scan_tile,
+        _SCAN_TOKENS,
     )
     while not fits(target, scan := make_pipeline(target, "delta_scan", threads, **constants, LANES=lanes, TILE=tile)):
         if (tile := tile // 2) == 0:

@@ -12,6 +12,8 @@ from vkbackend.kernels.weights import UNIT
 
 _LEAST_SPLIT_UNITS = 16
 _MOST_SPLITS = 8
+# Up to this width, smaller tiles fill the cores more cheaply than splits do.
+_NARROW = 4096
 
 
 def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: bool) -> None:
@@ -63,12 +65,15 @@ def _on_matrix_cores(target: Target, x: Tensor, product: Product) -> Pipeline:
     tuning, (m, n, _) = target.tuning, target.capabilities.matrix_shape
     # A subgroup holds a fixed number of matrices, so smaller ones make a smaller tile.
     tokens, rows = min(tuning.matmul_tokens * m // 16, ceil_power_of_two(x.rows)), tuning.matmul_rows * n // 16
+    tiles = ceil_div(x.rows, tokens) * sum(ceil_div(part.tensor.rows, rows) for part in product.parts)
+    if tiles < target.capabilities.cores * tuning.matmul_groups_per_core and x.width <= _NARROW:
+        rows //= 2
     threads = target.threads(tuning.matmul_subgroups * target.subgroup)
     if target.capabilities.kind == "cpu":  # it emulates each matrix, and takes a minute to compile many
         tokens, rows, threads = min(tokens, 4 * m), 4 * n, 4 * target.subgroup
     units, pages = gcd(x.width // UNIT, tuning.matmul_units), tuning.matmul_pages
     while True:
-        token_subgroups = min(tuning.matmul_token_subgroups, tokens // m, threads // target.subgroup)
+        token_subgroups = min(2, tokens // m, threads // target.subgroup)
         threads = min(threads, token_subgroups * rows // (2 * n) * target.subgroup)
         tile = {"TILE_TOKENS": tokens, "TILE_ROWS": rows, "TILE_UNITS": units, "PAGES": pages}
         constants = product.constants(x.width) | tile | {"TOKEN_SUBGROUPS": token_subgroups}

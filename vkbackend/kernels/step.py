@@ -28,7 +28,7 @@ STEP_HEADER = np.dtype(
 
 
 def word_offsets() -> dict[str, int]:
-    fields = STEP_HEADER.fields or {}
+    fields: Any = STEP_HEADER.fields
     return {name: field[1] // 4 for name, field in fields.items()} | {"tokens": STEP_HEADER.itemsize // 4}
 
 

@@ -1,40 +1,47 @@
 """The choices that measurement decides. Each is a wish: a kernel lowers it to what the shape and the device allow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _one_of(default: int, *others: int) -> Any:
+    return field(default=default, metadata={"choices": (default, *others)})
 
 
 @dataclass(frozen=True)
 class Tuning:
-    matvec_threads: int = 256
-    matvec_threads_per_core: int = 1024
+    matvec_threads: int = _one_of(1024, 512, 256, 128)
+    matvec_threads_per_core: int = _one_of(1024, 512, 2048, 4096)
     """How many threads a product for a few tokens tries to keep on each core."""
-    matvec_run: int = 2
+    matvec_run: int = _one_of(2, 1, 4)
     """Units of a row that a thread loads at once."""
 
-    matmul_tokens: int = 128
-    matmul_rows: int = 128
-    matmul_units: int = 2
-    matmul_subgroups: int = 8
-    matmul_token_subgroups: int = 2
-    matmul_pages: int = 1
-    matmul_groups_per_core: int = 1
-    """With fewer tiles than this, a product also splits its width."""
+    matmul_subgroups: int = _one_of(4, 8)
+    matmul_tokens: int = _one_of(128, 64)
+    matmul_rows: int = _one_of(128, 64)
+    matmul_units: int = _one_of(2, 1)
+    matmul_pages: int = _one_of(1, 2)
+    matmul_groups_per_core: int = _one_of(2, 1, 4)
+    """With fewer tiles than this, a product takes smaller ones or splits its width."""
 
-    prefill_subgroups: int = 4
-    prefill_strips: int = 1
-    prefill_keys: int = 32
-    prefill_groups_per_core: int = 2
-    scratch_rows: int = 64
+    prefill_subgroups: int = _one_of(8, 4)
+    prefill_keys: int = _one_of(64, 32, 16)
+    prefill_columns: int = _one_of(256, 128, 64)
+    """The most output columns that one subgroup keeps in registers."""
+    prefill_groups_per_core: int = _one_of(2, 1, 4)
+    scratch_rows: int = _one_of(128, 32, 64, 256, 512, 1024)
     """The fewest tokens in a batch for which expanding a quantized cache first is faster."""
-    scratch_bytes: int = 32 << 20
+    scratch_mebibytes: int = _one_of(32, 8, 16, 64, 128)
 
-    decode_subgroups: int = 4
-    decode_keys: int = 32
-    decode_groups_per_core: int = 4
-    decode_least_keys: int = 32
+    decode_octets: int = _one_of(8, 4, 2)
+    """Of the keys, and of the values, that each thread has on their way from memory."""
+    decode_subgroups_per_core: int = _one_of(8, 4, 16, 32)
+    decode_least_keys: int = _one_of(64, 32, 128, 256)
     """A split with fewer keys than this costs more to merge than it saves."""
 
-    delta_step_threads: int = 512
-    delta_scan_threads: int = 128
-    delta_scan_lanes: int = 8
-    delta_scan_tile: int = 8
+    delta_step_threads: int = _one_of(512, 256, 1024)
+    delta_scan_threads: int = _one_of(128, 64, 256)
+    delta_scan_lanes: int = _one_of(8, 4, 16)
+
+
+CHOICES: dict[str, tuple[int, ...]] = {knob.name: knob.metadata["choices"] for knob in fields(Tuning)}

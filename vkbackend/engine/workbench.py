@@ -1,0 +1,134 @@
+"""Kernels on a device with no model: for the stress test, the self-check and tuning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkbackend.device.device import Device
+from vkbackend.formats.tensor_types import TENSOR_TYPES
+from vkbackend.graph.memory import Memory, Placement
+from vkbackend.graph.program import Program, run_once
+from vkbackend.graph.scratch import scratch_for
+from vkbackend.graph.tensor import Role, Tensor
+from vkbackend.kernels.attention import Attention, Rope
+from vkbackend.kernels.builder import Builder, StepShape
+from vkbackend.kernels.cache import CacheFormat, LayerCache, fill_cache, fill_noise
+from vkbackend.kernels.delta import CONVOLUTION_TAPS, DeltaNet
+from vkbackend.kernels.rows import Norm, copy
+from vkbackend.kernels.step import StepView, step_bytes
+from vkbackend.kernels.target import Target
+from vkbackend.kernels.weights import Matrix
+
+# Noise of this format is a finite f16 in every two bytes, so it is valid in any weight type too.
+_HALVES = CacheFormat(1, 8, ("f16", "f16"))
+_WARM_UP_SECONDS = 0.6
+
+
+class Workbench:
+    """Declare tensors, build graphs on them, `place` those, and then enter it to run them."""
+
+    def __init__(self, target: Target, block_size: int = 1 << 30) -> None:
+        self.target, self._block_size = target, min(block_size, target.limits.max_block)
+        self._tensors: list[Tensor] = []
+        self._mirrors: dict[Tensor, Tensor] = {}
+        self._state = self.shared(1, step_bytes(4), 1)
+        self._noise = self.builder()
+
+    def builder(self, shape: StepShape | None = None, target: Target | None = None) -> Builder:
+        return Builder(target or self.target, self._state, shape)
+
+    def shared(self, rows: int, width: int, item_bytes: int = 4) -> Tensor:
+        """A tensor that the host can read and write."""
+        tensor = Tensor.new(Role.SCRATCH, rows, width, item_bytes)
+        self._mirrors[tensor] = Tensor.new(Role.HOST, rows, width, item_bytes)
+        self._tensors += [tensor, self._mirrors[tensor]]
+        return tensor
+
+    def noise(self, rows: int, width: int) -> Tensor:
+        """The same values between -1 and 1 on every workbench that is declared alike."""
+        self._tensors.append(tensor := Tensor.new(Role.WEIGHTS, rows, width))
+        fill_noise(self._noise, tensor, range(rows))
+        return tensor
+
+    def matrix(self, rows: int, width: int, type_name: str) -> Matrix:
+        matrix = Matrix.new(rows, width, TENSOR_TYPES[type_name], self.target.limits)
+        for part in matrix.parts:
+            self._tensors.append(part.tensor)
+            fill_noise(self._noise, Tensor(part.tensor.buffer, 1, part.tensor.size // 4), range(1), _HALVES)
+        return matrix
+
+    def attention(self, heads: int, format: CacheFormat, capacity: int) -> Attention:
+        """A layer whose cache is full of noise. Its RoPE turns no dimension, so a key is the same at any position."""
+        cache = LayerCache.new(format, capacity, format.segment_tokens(self.target.limits, self._block_size))
+        self._tensors += [side for segment in cache.segments for side in (segment.keys, segment.values)]
+        fill_cache(self._noise, cache, range(capacity))
+        return Attention(heads, cache, Rope(self._state, pairs=0, halves=False))
+
+    def delta_net(self, key_heads: int, value_heads: int, size: int = 128) -> DeltaNet:
+        channels, norm = (2 * key_heads + value_heads) * size, Norm(self.noise(1, size), 1e-6)
+        taps, history = self.noise(channels, CONVOLUTION_TAPS), self.noise(CONVOLUTION_TAPS, channels)
+        rates, state = self.noise(2, value_heads), self.noise(value_heads * size, size)
+        return DeltaNet(key_heads, value_heads, size, taps, rates, norm, history, state)
+
+    def place(self, graphs: Iterable[Builder], spare_scratch: int = 0) -> Placement:
+        """`graphs` have as much scratch as any that will run, or `spare_scratch` covers the rest."""
+        arenas = scratch_for((g.dispatches for g in graphs), self.target.limits, least=max(spare_scratch, 16))[0]
+        buffers = [tensor.buffer for tensor in self._tensors]
+        self.placement = Placement(buffers, arenas, self.target.limits, self._block_size)
+        return self.placement
+
+    def __enter__(self) -> Workbench:
+        self.device = Device(self.target.capabilities, self.target.tier)
+        try:
+            self.memory = Memory(self.device, self.placement)
+            self.run(self._noise)
+        except BaseException:
+            self.device.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.device.close()
+
+    def run(self, g: Builder) -> None:
+        run_once(self.memory, g.dispatches)
+
+    def set_step(self, position: int, count: int) -> None:
+        StepView(self.memory.view(self._mirrors[self._state]), 4).set(position=position, count=count)
+        self._copy(self._mirrors[self._state], self._state, self._state.size)
+
+    def write(self, tensor: Tensor, values: NDArray[Any]) -> None:
+        self.memory.view(self._mirrors[tensor])[: values.nbytes] = values.tobytes()
+        self._copy(self._mirrors[tensor], tensor, values.nbytes)
+
+    def read(self, tensor: Tensor, like: Tensor) -> NDArray[np.float32]:
+        """What was copied to the start of `tensor` from one of the shape and precision of `like`."""
+        self._copy(tensor, self._mirrors[tensor], like.size)
+        values = np.frombuffer(self.memory.view(self._mirrors[tensor]), f"<f{like.item_bytes}", like.rows * like.width)
+        return values.reshape(like.rows, like.width).astype(np.float32)
+
+    def seconds(self, program: Program, runs: int = 3) -> float:
+        """The least of a few runs, since whatever else happens on a machine only adds time."""
+        times = []
+        for _ in range(runs):
+            start = perf_counter()
+            self.device.wait(program.submit())
+            times.append(perf_counter() - start)
+        return min(times)
+
+    def warm_up(self, program: Program) -> None:
+        """An idle GPU drops its clocks to a fifth, and takes a while under load to raise them."""
+        end = perf_counter() + (0 if self.target.capabilities.kind == "cpu" else _WARM_UP_SECONDS)
+        while perf_counter() < end:
+            program.submit()
+        self.device.wait()
+
+    def _copy(self, source: Tensor, target: Tensor, size: int) -> None:
+        g = self.builder()
+        copy(g, source, target, size)
+        self.run(g)
