@@ -17,6 +17,7 @@ from vkbackend.engine.settings import Settings, checked, whole_number
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.messages import printable
+from vkbackend.formats.progress import Progress
 from vkbackend.text import Tokenizer, read_text
 from vkinfer import flags
 from vkinfer.output import emit, note
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         chunks = chunks if most_chunks < 0 else chunks[:most_chunks]
         engines = [stack.enter_context(Engine(file, plan, progress)) for plan in plans]
         progress.clear()
-        note(f"scoring {len(chunks):,} chunks of {len(chunks[0]):,} tokens")
+        note(f"scoring {len(chunks):,} chunk{'s' * (len(chunks) > 1)} of {len(chunks[0]):,} tokens")
         _score(chunks, engines, progress)
 
 
@@ -109,17 +110,24 @@ def _chunks(text: str, plan: Plan, name: str) -> list[list[int]]:
 def _score(chunks: Sequence[list[int]], engines: Sequence[Engine], progress: ProgressBar) -> None:
     """Only the second half of a chunk is scored, so that every prediction has some context."""
     surprise, divergence, agreement = Mean(), Mean(), Mean()
-    running = []
-    for index, chunk in enumerate(chunks):
-        progress(f"Scoring {len(chunks):,} chunks", index, len(chunks))
+    running: list[str] = []
+
+    def within_chunk(_: str, done: float, total: float) -> None:
+        progress("Scoring", len(running) + done / total, len(chunks))
+
+    within_chunk("", 0, 1)
+    for chunk in chunks:
         first = len(chunk) // 2
-        predictions = (_log_probabilities(engine, chunk[:-1], first) for engine in engines)
+        predictions = (
+            _log_probabilities(engine, chunk[:-1], first, within_chunk if engine is engines[-1] else None)
+            for engine in engines
+        )
         for token, ours, *references in zip(chunk[first + 1 :], *predictions, strict=True):
             surprise.add(-float(ours[token]))
             for reference in references:
                 divergence.add(float(np.sum(np.exp(reference) * (reference - ours))))
                 agreement.add(float(ours.argmax() == reference.argmax()))
-        running.append(f"[{index + 1}]{np.exp(surprise.value):.4f},")
+        running.append(f"[{len(running) + 1}]{np.exp(surprise.value):.4f},")
     progress.clear()
     emit("".join(running))
     if divergence.count:
@@ -129,9 +137,11 @@ def _score(chunks: Sequence[list[int]], engines: Sequence[Engine], progress: Pro
     emit(f"Final estimate: PPL = {perplexity:.4f} +/- {perplexity * surprise.standard_error:.5f}")
 
 
-def _log_probabilities(engine: Engine, ids: list[int], first: int) -> Iterator[NDArray[np.float64]]:
+def _log_probabilities(
+    engine: Engine, ids: list[int], first: int, progress: Progress | None
+) -> Iterator[NDArray[np.float64]]:
     engine.reset()
-    for rows in engine.logits(ids, first):
+    for rows in engine.logits(ids, first, progress):
         for row in rows:
             shifted = row.astype(np.float64) - row.max()
             yield shifted - np.log(np.exp(shifted).sum())

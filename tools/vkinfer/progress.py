@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Work that ends sooner shows nothing, and doesn't pay for importing rich.
 _BAR_AFTER_SECONDS = 0.5
 _FIRST_LINE_AFTER_SECONDS = 2.0
+_SECONDS_BETWEEN_BARS = 0.1
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -55,6 +56,7 @@ class ProgressBar:
         status = f"{int(100 * done / total)}%, {left} left"
         if self._terminal:
             self._draw(label, done / total, status)
+            self._due = now + _SECONDS_BETWEEN_BARS
         else:
             note(f"{label}: {status}")
             self._due = now + _SECONDS_BETWEEN_LINES
@@ -72,7 +74,11 @@ class ProgressBar:
             from rich.progress import BarColumn, Progress, TextColumn
 
             columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
-            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            # A thread that redraws by itself would take time from a benchmark's samples.
+            self._bar = Progress(
+                *columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+            )
             self._bar.add_task(label, total=1, status=status)
         self._bar.update(self._bar.task_ids[0], completed=fraction, status=status)
         self._bar.start()
+        self._bar.refresh()
