@@ -1,4 +1,4 @@
-"""The one check against a device's limits. A driver accepts what a lowered profile forbids, so only this enforces it."""
+"""The one check against a device's limits. A driver accepts what a lowered profile forbids; only this enforces it."""
 
 import struct
 from collections.abc import Iterable, Mapping
@@ -21,6 +21,8 @@ def check_allocation(limits: Limits, size: int, live_sizes: Iterable[int], *, ho
 @lru_cache(maxsize=1024)
 def check_pipeline(limits: Limits, pipeline: Pipeline) -> None:
     shader, constants = pipeline.shader, dict(pipeline.constants)
+    if not all(0 <= value < 2**32 for value in constants.values()):
+        raise LimitError(f"a constant of the {shader.name} kernel passes 32 bits: {constants}")
     for used, what, limit, name in (
         (
             constants["THREADS"],

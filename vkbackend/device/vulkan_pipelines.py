@@ -2,6 +2,7 @@
 
 import os
 import struct
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,6 +25,7 @@ class Pipelines:
         self._vk = vk = vulkan()
         self._device, self._capabilities = device, capabilities
         self.handles: dict[Pipeline, Any] = {}
+        self._closed, self._compiling, self._change = False, 0, threading.Condition()
         compute, action = vk.VK_SHADER_STAGE_COMPUTE_BIT, "preparing pipelines"
         slots = [
             vk.VkDescriptorSetLayoutBinding(slot, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, compute)
@@ -46,16 +48,32 @@ class Pipelines:
         missing = [pipeline for pipeline in dict.fromkeys(pipelines) if pipeline not in self.handles]
         if missing:
             with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 8)) as pool:
-                list(pool.map(self._build, missing))
+                list(pool.map(self._build_unless_closed, missing))
 
     def close(self) -> None:
         vk, device = self._vk, self._device
+        # Ctrl-C during a thread's start leaves that thread running, unknown to its pool.
+        with self._change:
+            self._closed = True
+            self._change.wait_for(lambda: not self._compiling)
         self._save_cache()
         for handle in self.handles.values():
             vk.vkDestroyPipeline(device, handle, None)
         vk.vkDestroyPipelineCache(device, self._cache, None)
         vk.vkDestroyPipelineLayout(device, self.layout, None)
         vk.vkDestroyDescriptorSetLayout(device, self.set_layout, None)
+
+    def _build_unless_closed(self, pipeline: Pipeline) -> None:
+        with self._change:
+            if self._closed:
+                return
+            self._compiling += 1
+        try:
+            self._build(pipeline)
+        finally:
+            with self._change:
+                self._compiling -= 1
+                self._change.notify_all()
 
     def _build(self, pipeline: Pipeline) -> None:
         vk, shader, action = self._vk, pipeline.shader, f"compiling the {pipeline.shader.name} kernel"

@@ -1,0 +1,51 @@
+"""What an engine records, replays and compiles, on a device on paper."""
+
+import pytest
+
+from tests.support.engines import token_ids
+from tests.support.models import tiny_model
+from tests.support.paper import PaperRuntime, paper_plan
+from vkbackend.device import device
+from vkbackend.engine.engine import Engine
+from vkbackend.engine.settings import Sampling
+from vkbackend.formats.gguf_file import GGUFFile
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    paper = PaperRuntime()
+    monkeypatch.setattr(device, "VulkanRuntime", lambda *_: paper)
+    return paper
+
+
+@pytest.fixture
+def engine(runtime):
+    with GGUFFile(tiny_model("llama-tiny")) as file, Engine(file, paper_plan(file, kernels="baseline")) as loaded:
+        yield loaded
+
+
+def test_decode_is_replayed_after_a_long_prompt_and_many_lengths(engine, record_property):
+    steps = recorded = 0
+    for length in (2100, *range(3, 1400, 70)):
+        engine.reset()
+        text = engine.generate(token_ids(length), Sampling(), 129)
+        next(text)
+        before = engine.report()["programs"]["recorded"]
+        steps += len(list(text))
+        recorded += engine.report()["programs"]["recorded"] - before
+    record_property("replayed", 1 - recorded / steps)
+    assert steps == 21 * 128 and recorded < steps / 100
+
+
+def test_a_token_costs_the_host_one_submission(engine, runtime):
+    text = engine.generate(token_ids(5), Sampling(), 200)
+    next(text)
+    before = len(runtime.submitted)
+    assert len(list(text)) == len(runtime.submitted) - before == 199
+
+
+def test_only_the_pipelines_that_run_are_built(engine, runtime):
+    assert {pipeline.shader.name for pipeline in runtime.pipelines} == {"copy", "repack"}
+    list(engine.generate(token_ids(1), Sampling(), 3))
+    assert runtime.pipelines == {launch.pipeline for each in runtime.submitted for launch in each.launches}
+    assert not any(pipeline.shader.name.startswith("matmul") for pipeline in runtime.pipelines)

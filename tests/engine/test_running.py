@@ -1,0 +1,95 @@
+"""Whole models under conditions that broke other engines, against the float64 reference."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.reference import model
+from tests.support.bounds import assert_close
+from tests.support.engines import engine_for, logits_of, token_ids
+from tests.support.models import tiny_model
+from tests.support.rig import POISON
+from vkbackend.engine import plan
+from vkbackend.engine.settings import Sampling
+from vkbackend.errors import Error
+from vkbackend.formats.gguf_file import GGUFFile
+from vkbackend.graph.program import run_once
+from vkbackend.graph.tensor import Role, Tensor
+from vkbackend.kernels.rows import copy
+
+pytestmark = pytest.mark.slow
+MODELS = {"llama": ("llama-tiny", "Q4_K_M"), "qwen35": ("qwen35-tiny", "Q4_K")}
+SETTINGS = {"ubatch_size": 32, "ctx_size": 64, "cache_type_k": "f32", "cache_type_v": "f32"}
+IDS = token_ids(32 + 21 + 2)
+FLOAT = 1e-4
+
+
+@pytest.fixture(params=MODELS)
+def path(request):
+    return tiny_model(*MODELS[request.param])
+
+
+def prefill_and_decode(engine):
+    engine.reset()
+    return np.concatenate([logits_of(engine, ids) for ids in (IDS[:-2], IDS[-2:-1], IDS[-1:])])
+
+
+def poison_scratch_and_cache(engine):
+    steps, g = engine.plan.steps, engine.plan.steps.builder()
+    source = steps.transfers[0]
+    np.frombuffer(engine.memory.view(source), np.uint32)[:] = POISON
+    for buffer in engine.plan.placement.ranges:
+        if buffer.role in (Role.SCRATCH, Role.CACHE):
+            for start in range(0, buffer.size, source.size):
+                size = min(source.size, buffer.size - start)
+                copy(g, source, Tensor(buffer, 1, buffer.size, 1), size, target_start=start)
+    run_once(engine.memory, g.dispatches)
+
+
+def test_nan_in_scratch_cache_and_state_changes_no_bit(path):
+    with engine_for(path, **SETTINGS) as engine:
+        clean = prefill_and_decode(engine)
+        poison_scratch_and_cache(engine)
+        assert np.array_equal(prefill_and_decode(engine), clean)
+    assert_close(clean, model.logits(path, IDS), FLOAT)
+
+
+def test_a_rollback_forgets_what_came_after():
+    with engine_for(tiny_model("llama-tiny"), **SETTINGS) as engine:
+        engine.feed(IDS[:32])
+        first = logits_of(engine, IDS[32:53])
+        engine.seek(32)
+        engine.feed(token_ids(32, seed=1))
+        engine.seek(32)
+        assert np.array_equal(logits_of(engine, IDS[32:53]), first)
+
+
+def test_a_tiny_budget_for_submissions_changes_no_bit(path, monkeypatch):
+    results, tickets, make_target = [], [], plan.make_target
+    for seconds in (10.0, 1e-5):
+        monkeypatch.setattr(plan, "make_target", lambda *a, s=seconds: replace(make_target(*a), submission_seconds=s))
+        with engine_for(path, **SETTINGS) as engine:
+            submit, count = engine.device.submit, []
+            monkeypatch.setattr(
+                engine.device, "submit", lambda r, submit=submit, count=count: count.append(r) or submit(r)
+            )
+            results.append(prefill_and_decode(engine))
+            tickets.append(len(count))
+    assert tickets[1] > 2 * tickets[0]
+    assert np.array_equal(*results)
+
+
+def test_logits_that_are_not_finite_raise(tmp_path):
+    path = shutil.copy(tiny_model("llama-tiny"), tmp_path)
+    with GGUFFile(path) as file, open(path, "r+b") as stream:
+        offset = file.tensors["output_norm.weight"].offset
+        file.close()
+        stream.seek(offset)
+        stream.write(np.float32("nan").tobytes())
+    with engine_for(path, **SETTINGS) as engine:
+        with pytest.raises(Error, match="not finite"):
+            logits_of(engine, [1])
+        with pytest.raises(Error, match="not finite"):
+            next(engine.generate([1], Sampling(), 1))
