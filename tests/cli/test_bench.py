@@ -88,7 +88,10 @@ def test_a_profile_accounts_for_the_weights_and_the_arithmetic(vkinfer, tiny):
         assert least <= sum(kernel["flops"] for kernel in profile["kernels"]) < 1.5 * least
     assert 0.8 < sum(kernel["bytes"] for kernel in generation["profile"]["kernels"]) / generation["model_size"] < 1.5
     text = vkinfer("bench", "-m", tiny, "-p", 0, "-n", 4, "-r", 1, "--profile").ok().out
-    assert all(word in text for word in ("GB/s", "TFLOP/s", "the host", generation["profile"]["kernels"][0]["name"]))
+    assert all(
+        word in text
+        for word in ("GB/s", "TFLOP/s", "the host", "ceilings", generation["profile"]["kernels"][0]["name"])
+    )
 
 
 def test_the_comparison_takes_medians_and_refuses_a_peer_on_the_cpu():

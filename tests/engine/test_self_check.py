@@ -1,4 +1,4 @@
-"""A driver that gets a fast kernel wrong, played by a shader with a wrong constant on a device that claims to be a GPU."""
+"""A driver that gets a fast kernel wrong, played by a wrong constant on a device that claims to be a GPU."""
 
 from dataclasses import replace
 
@@ -58,5 +58,5 @@ def test_a_wrong_fast_kernel_is_caught_and_the_fallback_is_announced(checks, cap
     assert [loaded_tier(), loaded_tier()] == ["baseline", "baseline"]
     assert checks == [Tier.SUBGROUP]
     assert caplog.text.count("subgroup kernels give wrong results") == 2
-    with pytest.raises(Error, match="wrong results.*--kernels baseline"):
+    with pytest.raises(Error, match=r"wrong results.*--kernels baseline"):
         loaded_tier(kernels="subgroup")

@@ -1,4 +1,4 @@
-"""`vkinfer stress` under limits of a few MiB, where every boundary of a long context comes within a few thousand keys."""
+"""`vkinfer stress` under limits of a few MiB, where every boundary comes within a few thousand keys."""
 
 import json
 
@@ -18,9 +18,9 @@ SMALL = "maxBufferSize=1MiB,maxMemoryAllocationSize=1MiB"
 FLAGS = ["-c", "2100", "-ub", "16", "--kv-scratch", "on", "--limits", SMALL]
 
 
-def small_stress(**changes):
-    usual = dict(ctx_size=2100, ubatch_size=16, cache_type_k="q8_0", cache_type_v="q8_0", kv_scratch="on", limits=SMALL)
-    return stress(Settings(**usual | changes))
+def small_stress(ctx_size=2100, **changes):
+    usual = {"ubatch_size": 16, "cache_type_k": "q8_0", "cache_type_v": "q8_0", "kv_scratch": "on", "limits": SMALL}
+    return stress(Settings(ctx_size, **usual | changes))
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def test_the_command_takes_a_models_shape_and_draws(tmp_path, capsys):
 
 def test_a_window_that_ignores_the_limits_fails(monkeypatch):
     monkeypatch.setattr(attention_route, "window_keys", lambda *_: 2048)
-    with pytest.raises(Error, match="a temporary needs 1.1 MiB|maxBufferSize"):
+    with pytest.raises(Error, match="maxBufferSize"):
         small_stress(cache_type_k="q4_0", cache_type_v="q4_0")
 
 
@@ -102,4 +102,4 @@ def test_a_line_is_recovered_and_a_doubling_is_a_cliff():
 
 def test_a_context_past_the_budget_names_the_largest():
     with pytest.raises(Error, match=r"the largest that fits is -c \d+"):
-        small_stress(ctx_size=1 << 30, limits="memoryBudget=16MiB")
+        small_stress(ctx_size=1 << 30, limits="memoryBudget=64MiB")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,11 +54,12 @@ def _digest(file: Path, *arguments: object) -> str:
 
 
 def _made_once(path: Path, make: Callable[[Path], object]) -> Path:
-    """The rename is atomic, so parallel workers at worst both make the file, and never see half of it."""
+    """Parallel workers at worst both make the file. The first link wins, so none sees it half made or replaced."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             make(draft)
-            draft.replace(path)
+            with suppress(FileExistsError):
+                os.link(draft, path)
     return path

@@ -79,20 +79,25 @@ def _cell(value: object) -> object:
 def _profile_table(result: Result) -> str:
     profile = result["profile"]
     step, gpu = profile["step_seconds"], profile["gpu_seconds"]
-    widths = [-max(len("kernel"), *(len(kernel["name"]) for kernel in profile["kernels"])), 5, 11, 9, 6, 7, 7]
+    widths = [-max(len("kernel"), *(len(kernel["name"]) for kernel in profile["kernels"])), 5, 11, 9, 6, 7, 7, 10]
+    most_bytes, most_flops = (profile["ceilings"][name] for name in ("bytes_per_second", "flops_per_second"))
     lines = [
         f"{_test(result).name}: one step of {profile['rows']:,} row{'s' * (profile['rows'] > 1)}\n",
-        table_head(["kernel", "calls", "µs", "µs/call", "share", "GB/s", "TFLOP/s"], widths),
+        table_head(["kernel", "calls", "µs", "µs/call", "share", "GB/s", "TFLOP/s", "of ceiling"], widths),
     ]
     for kernel in profile["kernels"]:
         seconds = kernel["seconds"] or float("nan")  # shorter than the device's clock can tell
         times = f"{1e6 * seconds:,.1f}", f"{1e6 * seconds / kernel['calls']:,.1f}", f"{seconds / (gpu or 1):.1%}"
         rates = f"{kernel['bytes'] / seconds / 1e9:,.1f}", f"{kernel['flops'] / seconds / 1e12:,.2f}"
-        lines.append(table_row([kernel["name"], kernel["calls"], *times, *rates], widths))
+        reached = max(kernel["bytes"] / most_bytes, kernel["flops"] / most_flops) / seconds
+        lines.append(table_row([kernel["name"], kernel["calls"], *times, *rates, f"{reached:.0%}"], widths))
     host = f"the host {1e6 * (step - gpu):,.1f} µs ({1 - gpu / step:.1%})"
     if gpu > step:
         host = "the host's share is too small to show beside the cost of the timestamps"
     lines.append(f"\nA step takes {1e6 * step:,.1f} µs: the kernels {1e6 * gpu:,.1f} µs, {host}.")
+    lines.append(
+        f"The device's measured ceilings are {most_bytes / 1e9:,.0f} GB/s and {most_flops / 1e12:,.2f} TFLOP/s."
+    )
     return "\n".join(lines)
 
 

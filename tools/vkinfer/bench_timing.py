@@ -3,11 +3,13 @@
 import statistics
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vkbackend.engine.ceilings import Ceilings, measure_ceilings
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.settings import Sampling
 from vkbackend.formats.gguf_file import GGUFFile
@@ -69,14 +71,19 @@ class Timer:
         self._random = np.random.default_rng(0)
         self._filled = 0
 
+    @cached_property
+    def _ceilings(self) -> Ceilings:
+        return measure_ceilings(self._engine.plan.steps.target)
+
     def measure(self, test: Test, repetitions: int) -> dict[str, Any]:
         self._fill(test.n_depth)
         started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         samples = []
-        for index in range(1 + repetitions):
-            self._progress(test.name, index, 1 + repetitions)
+        self._time(test)  # compiles pipelines and records programs
+        self._warm_up(test)
+        for index in range(repetitions):
+            self._progress(test.name, index, repetitions)
             samples.append(self._time(test))
-        samples = samples[1:]  # the first run compiles pipelines and records programs
         rates = [1e9 * test.tokens / nanoseconds for nanoseconds in samples]
         return {
             "test_time": started,
@@ -99,6 +106,7 @@ class Timer:
         kernels = sorted(steps, key=lambda step: sum(kernel.seconds for kernel in step))[len(steps) // 2]
         return {
             "rows": rows,
+            "ceilings": self._ceilings._asdict(),
             "step_seconds": statistics.median(samples_ns) / 1e9 * rows / test.tokens,
             "gpu_seconds": sum(kernel.seconds for kernel in kernels),
             "kernels": [
@@ -106,6 +114,11 @@ class Timer:
                 for kernel in sorted(kernels, key=lambda kernel: -kernel.seconds)
             ],
         }
+
+    def _warm_up(self, test: Test) -> None:
+        end = time.perf_counter() + self._engine.plan.steps.target.warm_up_seconds
+        while time.perf_counter() < end:
+            self._time(test)
 
     def _fill(self, depth: int) -> None:
         """Tests write past their depth only, so what an earlier fill left below it is kept."""

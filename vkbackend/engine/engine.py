@@ -144,7 +144,10 @@ class Engine:
         end = self.position + len(ids) + count - 1
         if not count:
             return self.feed(ids, progress)
-        self.device.wait(self._prefill(ids, output, fields, progress))
+        ticket = self._prefill(ids, output, fields, progress)
+        if count > 1:  # recorded while the device still reads the prompt
+            self._program(1, output, ahead=True)
+        self.device.wait(ticket)
         yield self._token_at(self.position)
         queued: deque[tuple[int, int]] = deque()
         for _ in range(count - 1):
@@ -255,10 +258,13 @@ class Engine:
         self._uploads[0] = view, program, program.submit()
         self._uploads.rotate()
 
-    def _run(self, count: int, output: Output) -> int:
+    def _program(self, count: int, output: Output, *, ahead: bool = False) -> tuple[Program, Builder]:
         shape = self._steps.shape(self.position, count, output)
         with limits_as_errors():
-            program, g = self._programs.get((shape, output), lambda: self._steps.step(shape, output))
+            return self._programs.get((shape, output), lambda: self._steps.step(shape, output), ahead=ahead)
+
+    def _run(self, count: int, output: Output) -> int:
+        program, g = self._program(count, output)
         ticket = program.submit()
         self.position += count
         self._routes.update(g.routes)

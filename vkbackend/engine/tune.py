@@ -116,7 +116,7 @@ def _cases(bench: Workbench) -> Iterator[_Case]:
         yield from (_Case("decode", rows, capacity // part - 8, attend, 8) for rows in (1, 3) for part in (1, 4, 32))
         yield from (_Case("prefill", batch, position, attend) for position in (0, capacity - batch))
         if format.types[0] != "f16":
-            yield from (_Case("scratch", batch >> shift, capacity - batch, attend) for shift in range(4))
+            yield from (_Case("scratch", 2 * batch >> shift, capacity - 2 * batch, attend) for shift in range(4))
 
     layer, inputs = bench.delta_net(width // 256, width // 256), bench.noise(batch, 2 * width + 128)
     columns_at = (0, 3 * width // 2, 2 * width, 2 * width + 64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
@@ -26,7 +27,8 @@ from vkbackend.kernels.weights import Matrix
 
 # Noise of this format is a finite f16 in every two bytes, so it is valid in any weight type too.
 _HALVES = CacheFormat(1, 8, ("f16", "f16"))
-_WARM_UP_SECONDS = 0.6
+# Waking the host takes a varying 50 µs, which must not show.
+_LEAST_SAMPLE_SECONDS = 0.003
 
 
 class Workbench:
@@ -114,16 +116,16 @@ class Workbench:
 
     def seconds(self, program: Program, runs: int = 3) -> float:
         """The least of a few runs, since whatever else happens on a machine only adds time."""
-        times = []
+        times, repeats = [], 1
         for _ in range(runs):
             start = perf_counter()
-            self.device.wait(program.submit())
-            times.append(perf_counter() - start)
-        return min(times)
+            self.device.wait(max(program.submit() for _ in range(repeats)))
+            times.append((perf_counter() - start) / repeats)
+            repeats = math.ceil(_LEAST_SAMPLE_SECONDS / times[-1])
+        return min(times[1:] or times)
 
     def warm_up(self, program: Program) -> None:
-        """An idle GPU drops its clocks to a fifth, and takes a while under load to raise them."""
-        end = perf_counter() + (0 if self.target.capabilities.kind == "cpu" else _WARM_UP_SECONDS)
+        end = perf_counter() + self.target.warm_up_seconds
         while perf_counter() < end:
             program.submit()
         self.device.wait()

@@ -30,9 +30,10 @@ class ReplayCache(Generic[G]):
         self._programs: OrderedDict[Hashable, tuple[Program, G]] = OrderedDict()
         self._evictions: OrderedDict[Hashable, int] = OrderedDict()
 
-    def get(self, shape: Hashable, build: Callable[[], G]) -> tuple[Program, G]:
+    def get(self, shape: Hashable, build: Callable[[], G], *, ahead: bool = False) -> tuple[Program, G]:
+        """With `ahead`, it is only wanted soon, which is no replay."""
         if shape in self._programs:
-            self.replayed += 1
+            self.replayed += not ahead
             self._programs.move_to_end(shape)
             return self._programs[shape]
         if self._evictions.get(shape, 0) + 1 == _WARN_AT_RECORDINGS:

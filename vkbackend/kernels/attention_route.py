@@ -59,8 +59,13 @@ def window_keys(target: Target, format: CacheFormat) -> int:
 
 @lru_cache(maxsize=256)
 def choose_route(target: Target, format: CacheFormat, group_heads: int, tokens: int) -> Route:
-    wants_window = tokens > 1 if target.kv_scratch == "on" else tokens >= target.tuning.scratch_rows
-    window = window_keys(target, format) if wants_window else 0
+    direct = _route(target, format, group_heads, tokens, window=0)
+    pays = tokens > MATVEC_ROWS and direct.row_tiles >= target.tuning.scratch_reads
+    window = window_keys(target, format) if pays or (tokens > 1 and target.kv_scratch == "on") else 0
+    return _route(target, format, group_heads, tokens, window) if window else direct
+
+
+def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, window: int) -> Route:
     read, rows = format.expanded if window else format, tokens * group_heads
     constants = read.constants() | {"GROUP_HEADS": group_heads}
     decoding = tokens <= MATVEC_ROWS

@@ -31,6 +31,11 @@ class Target:
     def subgroup(self) -> int:
         return self.capabilities.subgroup_size if self.tier >= Tier.SUBGROUP else 1
 
+    @property
+    def warm_up_seconds(self) -> float:
+        """An idle GPU drops its clocks to a fifth, and takes a while under load to raise them."""
+        return 0.0 if self.capabilities.kind == "cpu" else 0.7
+
     def threads(self, wanted: int) -> int:
         """A workgroup size near `wanted`, which is a power of two."""
         most = min(self.limits.max_compute_work_group_invocations, 32 * self.subgroup if self.subgroup > 1 else 128)
