@@ -1,4 +1,7 @@
-"""No kernel assumes a subgroup width. Lavapipe fixes its width when it loads, so each takes a process."""
+"""No kernel assumes a subgroup width. Lavapipe fixes its width when it loads, so each takes a process.
+
+At widths 4 and 16 it lists cooperative matrices that don't work, so these runs also show that we leave those alone.
+"""
 
 import os
 import subprocess

@@ -188,7 +188,17 @@ class PhysicalDevice:
             vk.VK_SUBGROUP_FEATURE_VOTE_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
         )
         conversions = _Coopmat2Features()
-        if _COOPMAT2 in self._extensions:
+        # A driver may list the extension and still lack the feature.
+        has_matrices = (
+            _COOPMAT in self._extensions
+            and self._features(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()).cooperativeMatrix
+            and has12.vulkanMemoryModel
+        )
+        shape = self._matrix_shape() if has_matrices else None
+        # Lavapipe offers its 8x8 matrices on wider vectors too, and then crashes while compiling any use of them.
+        if shape and device.kind == "cpu" and shape[1] != subgroups.subgroupSize:
+            shape = None
+        if shape and _COOPMAT2 in self._extensions:
             self._features(conversions.pointer)
         return replace(
             device,
@@ -200,7 +210,7 @@ class PhysicalDevice:
             has_float16=bool(has12.shaderFloat16 and has11.storageBuffer16BitAccess),
             has_integer_dot=bool(has13.shaderIntegerDotProduct),
             fast_integer_dot=bool(v13.integerDotProduct4x8BitPackedSignedAccelerated),
-            matrix_shape=self._matrix_shape() if _COOPMAT in self._extensions and has12.vulkanMemoryModel else None,
+            matrix_shape=shape,
             has_matrix_conversions=bool(conversions.conversions),
         )
 
