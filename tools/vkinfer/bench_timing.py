@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from functools import cached_property
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from vkbackend.formats.progress import Progress
 
 _GREEDY = Sampling(temp=0)
 _PROFILED_STEPS = 3
+# A GPU keeps its clocks up through a pause this short.
+_LONGEST_PAUSE_SECONDS = 0.2
 
 
 class Test(NamedTuple):
@@ -70,6 +72,7 @@ class Timer:
         self._progress = progress
         self._random = np.random.default_rng(0)
         self._filled = 0
+        self._last_sample_end = -inf
 
     @cached_property
     def _ceilings(self) -> Ceilings:
@@ -84,6 +87,7 @@ class Timer:
         for index in range(repetitions):
             self._progress(test.name, index, repetitions)
             samples.append(self._time(test))
+        self._last_sample_end = time.perf_counter()
         rates = [1e9 * test.tokens / nanoseconds for nanoseconds in samples]
         return {
             "test_time": started,
@@ -116,7 +120,8 @@ class Timer:
         }
 
     def _warm_up(self, test: Test) -> None:
-        end = time.perf_counter() + self._engine.plan.steps.target.warm_up_seconds
+        paused = time.perf_counter() - self._last_sample_end > _LONGEST_PAUSE_SECONDS
+        end = time.perf_counter() + paused * self._engine.plan.steps.target.warm_up_seconds
         while time.perf_counter() < end:
             self._time(test)
 

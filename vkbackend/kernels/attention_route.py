@@ -80,7 +80,9 @@ def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, w
 
     if target.flash_attention:
         split_bytes = 4 * format.kv_heads * query_rows * format.head_size
-        most_splits = _most_splits(target, split_bytes, row_tiles * format.kv_heads, tile["THREADS"], decoding)
+        # The plain kernel needs half the registers, so its threads take half the room on a core.
+        room = tile["THREADS"] // (1 if pipeline else 2)
+        most_splits = _most_splits(target, split_bytes, row_tiles * format.kv_heads, room, decoding)
         split_keys = _MATRIX_KEYS if pipeline else _SCALAR_KEYS
     else:
         key_bytes = 4 * format.kv_heads * query_rows

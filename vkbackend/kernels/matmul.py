@@ -27,7 +27,9 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
 
     splits = 1
     if may_split and not product.gated:
-        wanted = target.capabilities.cores * target.tuning.matmul_groups_per_core // (token_tiles * sum(row_tiles))
+        # Plain tiles are half as large, so a core holds twice as many.
+        per_core = target.tuning.matmul_groups_per_core * (1 if target.tier == Tier.COOPMAT else 2)
+        wanted = target.capabilities.cores * per_core // (token_tiles * sum(row_tiles))
         splits = max(1, min(wanted, _MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size))
     split_units = ceil_div(units // tile["TILE_UNITS"], splits) * tile["TILE_UNITS"]
     splits = ceil_div(units, split_units)
@@ -51,9 +53,11 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
 
 
 def _in_plain_floats(target: Target, x: Tensor, product: Product) -> Pipeline:
-    tokens = min(64, ceil_power_of_two(x.rows))
+    most = 64 if target.capabilities.kind == "cpu" else target.tuning.matmul_tokens  # a CPU has few registers
+    tokens = min(most, ceil_power_of_two(x.rows))
     while True:
-        tile = {"TILE_TOKENS": tokens, "TILE_ROWS": 64, "TILE_UNITS": 1, "THREAD_TOKENS": min(4, tokens // 8)}
+        thread_tokens = 8 if tokens == 128 else min(4, tokens // 8)
+        tile = {"TILE_TOKENS": tokens, "TILE_ROWS": 64, "TILE_UNITS": 1, "THREAD_TOKENS": thread_tokens}
         pipeline = make_pipeline(target, "matmul", 128, **product.constants(x.width), **tile)
         if tokens == 16 or fits(target, pipeline):
             return pipeline

@@ -31,7 +31,7 @@ class Tuning:
     prefill_groups_per_core: int = _one_of(2, 1, 4)
     scratch_reads: int = _one_of(32, 4, 8, 16, 64, 256)
     """Expanding a quantized cache first is faster once a batch would decode each key this many times."""
-    scratch_mebibytes: int = _one_of(32, 8, 16, 64, 128)
+    scratch_mebibytes: int = _one_of(128, 8, 16, 32, 64)
 
     decode_octets: int = _one_of(8, 4, 2)
     """Of the keys, and of the values, that each thread has on their way from memory."""
