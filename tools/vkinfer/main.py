@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from vkbackend.device.loader import start_driver_early
 from vkbackend.errors import Error, SettingError
 from vkinfer.output import ReaderGone, emit, note
 from vkinfer.parser import Parser, suggestion
@@ -63,6 +64,8 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise SettingError(f"{name!r} is not a command; {suggestion(name, COMMANDS, 'begin with one of')}")
 
+    if name == "run":
+        start_driver_early()
     command = import_module(f"vkinfer.{name}")
     parser = Parser(name, COMMANDS[name])
     command.add_arguments(parser)

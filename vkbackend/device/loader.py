@@ -1,5 +1,7 @@
 """The Vulkan loader and the process's one instance."""
 
+import threading
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -7,6 +9,7 @@ from vkbackend.errors import DeviceLost, Error, OutOfDeviceMemory
 
 _INSTALL = "install your GPU's driver (on Debian or Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
 _PORTABILITY = "VK_KHR_portability_enumeration"
+_starting = threading.Lock()
 
 
 @cache
@@ -19,8 +22,23 @@ def vulkan() -> Any:
     return vulkan
 
 
-@cache
+def start_driver_early() -> None:
+    """A GPU's driver takes as long to start as the rest of the program, so the two can overlap."""
+
+    def start() -> None:
+        with suppress(Exception):  # whoever needs the driver meets the same failure, and reports it
+            vulkan().vkEnumeratePhysicalDevices(instance())
+
+    threading.Thread(target=start).start()
+
+
 def instance() -> Any:
+    with _starting:
+        return _instance()
+
+
+@cache
+def _instance() -> Any:
     vk = vulkan()
     # MoltenVK is only listed to those who ask for it.
     portable = any(found.extensionName == _PORTABILITY for found in vk.vkEnumerateInstanceExtensionProperties(None))

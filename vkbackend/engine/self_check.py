@@ -46,14 +46,15 @@ def verified(file: GGUFFile, plan: Plan) -> Plan:
 
 
 def _is_correct(target: Target) -> bool:
-    # The user's limits could forbid the check's own tensors, and say nothing about the driver.
-    real = next(device for device in list_devices() if device.index == target.capabilities.index)
-    fast = Target(replace(target.capabilities, limits=real.limits), target.tier, target.tuning)
-    features = fast.capabilities.has_matrix_conversions, fast.capabilities.fast_integer_dot
-    key = sha256(repr((fast.tier, fast.tuning, features, _shader_sources())).encode()).hexdigest()[:16]
-    stored = StoredFile(fast.capabilities, f"self-check-{key}")
+    device = target.capabilities
+    features = device.has_matrix_conversions, device.fast_integer_dot
+    key = sha256(repr((target.tier, target.tuning, features, _shader_sources())).encode()).hexdigest()[:16]
+    stored = StoredFile(device, f"self-check-{key}")
     if (verdict := stored.read()) is None:
-        _log.info("checking the %s kernels against baseline, once for this driver", fast.tier.label)
+        _log.info("checking the %s kernels against baseline, once for this driver", target.tier.label)
+        # The user's limits could forbid the check's own tensors, and say nothing about the driver.
+        limits = next(each.limits for each in list_devices() if each.index == device.index)
+        fast = Target(replace(device, limits=limits), target.tier, target.tuning)
         verdict = json.dumps(_agrees_with_baseline(fast)).encode()
         stored.write(verdict)
     return verdict == b"true"

@@ -1,6 +1,6 @@
 """The programs that an engine runs, as lists of dispatches, and the buffers that join them to the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from vkbackend.kernels.rows import copy
 from vkbackend.kernels.sampling import penalize, sample
 from vkbackend.kernels.step import step_bytes
 from vkbackend.kernels.target import Target, ceil_power_of_two, floor_power_of_two
-from vkbackend.models.decoder import Decoder
+from vkbackend.models.decoder import Block, Decoder
 from vkbackend.models.inventory import Inventory
 
 RESULT_RING = 64
@@ -69,9 +69,9 @@ class Steps:
     def shape(self, position: int, count: int, output: Output) -> StepShape:
         return StepShape.covering(position, count, self.store.segment_tokens, output is Output.HIDDEN_ROWS)
 
-    def step(self, shape: StepShape, output: Output) -> Builder:
+    def step(self, shape: StepShape, output: Output, blocks: Sequence[Block] | None = None) -> Builder:
         g = self.builder(shape)
-        hidden = self.model.hidden(g)
+        hidden = self.model.hidden(g, blocks)
         if output is Output.HIDDEN_ROWS:
             copy(g, hidden, self.hidden, hidden.size)
         elif output is not Output.NOTHING:
@@ -107,7 +107,7 @@ class Steps:
     def _largest_programs(self) -> Iterator[Builder]:
         buckets = sorted({row_bucket(count) for count in range(1, self.batch_tokens + 1)}, reverse=True)
         for rows in buckets:
-            yield self.step(StepShape(rows, every_row=True), Output.HIDDEN_ROWS)
-            yield self.step(StepShape(rows), Output.TOKEN)
+            yield self.step(StepShape(rows, every_row=True), Output.HIDDEN_ROWS, self.model.distinct_blocks)
+            yield self.step(StepShape(rows), Output.TOKEN, self.model.distinct_blocks)
             if rows <= self.logit_rows:
                 yield self.read_logits(0, rows)

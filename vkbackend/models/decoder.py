@@ -10,10 +10,11 @@ from vkbackend.kernels.weights import embed
 from vkbackend.models.inventory import Inventory
 
 Layer = Callable[[Builder, Tensor], None]
+Block = tuple[Layer, Layer]
 
 
 class Decoder:
-    def __init__(self, store: Inventory, blocks: Sequence[tuple[Layer, Layer]]) -> None:
+    def __init__(self, store: Inventory, blocks: Sequence[Block]) -> None:
         """Each block is a layer that mixes tokens, then one that works on each alone."""
         embedding = store.tensors.get("token_embd.weight")
         self.blocks, self.width = blocks, store.numbers.count("embedding_length")
@@ -22,15 +23,27 @@ class Decoder:
         self.output_norm = store.norm("output_norm.weight", self.width)
         tied = "output.weight" not in store.tensors
         self.output = self.token_embd if tied else store.matrix("output.weight", self.vocab_size, self.width)
+        self.distinct_blocks = _distinct(store, blocks)
 
-    def hidden(self, g: Builder) -> Tensor:
-        x = embed(g, self.token_embd)
-        for index, (mix, feed_forward) in enumerate(self.blocks, 1):
+    def hidden(self, g: Builder, blocks: Sequence[Block] | None = None) -> Tensor:
+        x, blocks = embed(g, self.token_embd), blocks or self.blocks
+        for index, (mix, feed_forward) in enumerate(blocks, 1):
             mix(g, x)
-            if index == len(self.blocks):
+            if index == len(blocks):
                 x = output_rows(g, x)
             feed_forward(g, x)
         return x
 
     def logits(self, g: Builder, hidden: Tensor) -> Tensor:
         return project(g, hidden, self.output, norm=self.output_norm).tensor
+
+
+def _distinct(store: Inventory, blocks: Sequence[Block]) -> list[Block]:
+    """One block of each make, then the last. They need the same scratch as all of them, and are quicker to plan."""
+    makes: dict[str, list[object]] = {}
+    for name, info in store.tensors.items():
+        if name.startswith("blk."):
+            number, _, role = name.removeprefix("blk.").partition(".")
+            makes.setdefault(number, []).append((role, info.shape, info.type))
+    first = {(*makes[str(index)],): (mix, rest) for index, (mix, rest) in enumerate(blocks[:-1])}
+    return [*first.values(), blocks[-1]]
