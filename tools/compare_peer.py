@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure vkinfer and llama.cpp's Vulkan back end side by side, and print the ratios as a Markdown table.
 
-    compare_peer.py --llama-bench PATH --work FOLDER [-r 7] [--json FILE] [ROW ...]
+    compare_peer.py --llama-bench PATH --work FOLDER [-r 7] [--json FILE] [--chart FILE] [ROW ...]
 
 A ROW is a name below, `main` (the default: the rows with a target above 1) or `all`.
 Models with random weights are written to the work folder and reused. Each figure is the median of the samples.
@@ -132,6 +132,19 @@ def table_line(label: str, results: Mapping[str, Any]) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
+def draw(rows: Mapping[str, Any], device: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 1 + 0.3 * len(rows)), layout="constrained")
+    figure.suptitle(f"vkinfer's speed as a multiple of llama.cpp b9222 Vulkan, on one {device}")
+    for axes, test in zip(figure.subplots(1, 2, sharey=True), TESTS, strict=True):
+        bars = axes.barh([ROWS[name].label for name in rows], [row[test]["ratio"] for row in rows.values()])
+        axes.bar_label(bars, fmt="{:.2f}", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(title=test, xmargin=0.15, ylim=(len(rows) - 0.4, -0.6))
+    figure.savefig(path)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
@@ -139,6 +152,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--work", required=True, type=Path, metavar="FOLDER", help="where the models are kept")
     parser.add_argument("-r", "--repetitions", type=int, default=7)
     parser.add_argument("--json", type=Path, metavar="FILE", help="every sample; written again after each row")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios")
     args = parser.parse_args()
     args.rows = list(dict.fromkeys(name for word in args.rows or ["main"] for name in SETS.get(word, [word])))
     if unknown := [name for name in args.rows if name not in ROWS]:
@@ -171,6 +185,8 @@ def main() -> int:
         if args.json:
             record = {"version": 1, "device": device["deviceName"], "driver": device["driver"], "rows": rows}
             args.json.write_text(json.dumps(record, indent=2) + "\n")
+    if args.chart and rows:
+        draw(rows, device["deviceName"], args.chart)
     return int(len(rows) < len(args.rows))
 
 
