@@ -44,10 +44,9 @@ def record_steps(plan, steps):
 
 
 @pytest.mark.parametrize("profile", slow_except(BUILT_IN, "strix-halo-windows"))
-def test_two_million_tokens_respect_every_profile_with_little_scratch(qwen, profile, record_property):
+def test_two_million_tokens_respect_every_profile_with_little_scratch(qwen, profile):
     plan = paper_plan(qwen, profile, ctx_size=LONGEST, ubatch_size=1024, **QUANTIZED)
     memory, limits = plan.to_json()["memory"], plan.capabilities.limits
-    record_property("scratch", memory["scratch"])
     assert plan.fits and memory["scratch"] < 512 * MIB
     assert memory["kv_cache"] >= LONGEST * 6 * 2 * 2 * 256 * 34 // 32
     assert memory["largest_allocation"] <= limits.max_block and memory["largest_binding"] <= limits.max_binding

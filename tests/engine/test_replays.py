@@ -24,7 +24,7 @@ def engine(runtime):
         yield loaded
 
 
-def test_decode_is_replayed_after_a_long_prompt_and_many_lengths(engine, record_property):
+def test_decode_is_replayed_after_a_long_prompt_and_many_lengths(engine):
     steps = recorded = 0
     for length in (2100, *range(3, 1400, 70)):
         engine.reset()
@@ -33,7 +33,6 @@ def test_decode_is_replayed_after_a_long_prompt_and_many_lengths(engine, record_
         before = engine.report()["programs"]["recorded"]
         steps += len(list(text))
         recorded += engine.report()["programs"]["recorded"] - before
-    record_property("replayed", 1 - recorded / steps)
     assert steps == 21 * 128 and recorded < steps / 100
 
 

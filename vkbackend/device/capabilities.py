@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -120,13 +121,13 @@ class Capabilities:
     @classmethod
     def from_profile(cls, profile: Profile) -> Capabilities:
         """The device that a profile describes, for planning without it."""
-        given = profile.features.get
+        given: Callable[..., Any] = profile.features.get
         width = given("subgroupSize", 32)
         widths = given("minSubgroupSize", width), given("maxSubgroupSize", width)
         return cls(
             name=given("deviceName", profile.name),
             # Vulkan's minimum of 4 bindings is below what any kernel tier, and any desktop driver, has.
-            limits=Limits(**{"max_per_stage_descriptor_storage_buffers": 8} | profile.limits),
+            limits=replace(Limits(max_per_stage_descriptor_storage_buffers=8), **profile.limits),
             kind=given("deviceType", "discrete"),
             core_count=given("coreCount", 0),
             subgroup_range=widths,

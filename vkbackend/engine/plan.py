@@ -250,9 +250,11 @@ def _window_bytes(plan: Plan, keys: int | None = None) -> int:
 def _refusal(file: GGUFFile, plan: Plan, largest: int) -> str:
     limits, placement, settings = plan.capabilities.limits, plan.placement, plan.settings
     if limits.memory_budget is not None and placement.device_bytes > limits.memory_budget:
-        needs = f"{format_size(placement.device_bytes)}, but {plan.capabilities.name} has {format_size(limits.memory_budget)}"
+        budget = format_size(limits.memory_budget)
+        needs = f"{format_size(placement.device_bytes)}, but {plan.capabilities.name} has {budget}"
     else:
-        needs = f"{len(placement.block_sizes):,} blocks, but maxMemoryAllocationCount is {limits.max_memory_allocation_count:,}"
+        most = limits.max_memory_allocation_count
+        needs = f"{len(placement.block_sizes):,} blocks, but maxMemoryAllocationCount is {most:,}"
     if not largest:
         return f"{printable(file.path.name)} needs {needs}; no -c fits, so use a smaller model, quantization or -ub"
     other = "no cache type would fit this one"
