@@ -2,6 +2,7 @@
 # make test     the linters and every test
 # make quick    the tests that aren't marked slow
 # make lint     the linters alone
+# make kompute  build and install Kompute, for --runtime kompute
 # make shaders  compile shaders/ to the SPIR-V that ships in the wheel
 
 PYTHON ?= python3
@@ -9,7 +10,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALLED_DEV := .venv/.installed-dev
 
-.PHONY: demo test quick lint shaders system
+.PHONY: demo test quick lint kompute shaders system
 
 demo: $(INSTALLED)
 	$(BIN)/vkinfer run -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "The capital of France is" -n 32 --temp 0
@@ -25,6 +26,9 @@ lint: $(INSTALLED_DEV)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+kompute: $(INSTALLED)
+	sh tools/install_kompute.sh $(BIN)/python
 
 shaders: $(INSTALLED_DEV)
 	$(BIN)/python tools/build_shaders.py

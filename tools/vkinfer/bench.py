@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from vkbackend.device.kompute_runtime import NO_PROFILE
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.plan import make_plan
 from vkbackend.engine.settings import Settings, checked, whole_number
@@ -63,6 +64,8 @@ def run(args: argparse.Namespace) -> None:
     swept = {name: sweep("--" + name.replace("_", "-"), getattr(args, name)) for name in _SWEPT if getattr(args, name)}
     needed = max(test.context for test in tests)
     variants = _variants(args, swept, needed)
+    if args.profile and variants[0].runtime == "kompute":
+        raise SettingError(NO_PROFILE)
     image_format = None if args.plot is None else plot_format(args.plot)
     columns = [_SWEPT[name] for name in swept]
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vkbackend.engine.settings import CACHE_TYPES, KERNELS, ROPE_SCALINGS, Sampling, Settings, names_of
+from vkbackend.engine.settings import CACHE_TYPES, KERNELS, ROPE_SCALINGS, RUNTIMES, Sampling, Settings, names_of
 from vkbackend.formats.messages import printable
 from vkbackend.formats.progress import Progress
 from vkbackend.text.reading import read_text
@@ -39,7 +39,7 @@ _GROUPS: dict[str, dict[str, Flag]] = {
     },
     "device": {
         "device": Flag("-dev --device", "DEVICE", "an index or a name from `vkinfer probe`; by default the strongest"),
-        "runtime": Flag("--runtime", "NAME", "what drives the device"),
+        "runtime": Flag("--runtime", "NAME", f"what drives the device: {', '.join(RUNTIMES)}"),
         "kernels": Flag("--kernels", "TIER", ", ".join(KERNELS)),
         "limits": Flag("--limits", "LIMITS", "lower the device's limits: a profile, a probe file or NAME=VALUE,..."),
         "block_size": Flag("--block-size", "SIZE", "the size of the blocks that device memory is taken in"),

@@ -3,6 +3,7 @@
 import argparse
 
 from vkalloc import format_size
+from vkbackend.device import kompute
 from vkbackend.device.capabilities import Capabilities, Tier
 from vkbackend.device.physical import list_devices
 from vkbackend.device.profiles import parse_limits
@@ -25,9 +26,14 @@ def run(args: argparse.Namespace) -> None:
         profile = parse_limits(settings.limits)
         devices = [device.lowered(profile) for device in devices]
     if args.json:
-        emit(versioned_json({"devices": [each.to_json() | {"selected": each.index == selected} for each in devices]}))
+        emit(versioned_json({"devices": [_facts(device, device.index == selected) for device in devices]}))
     else:
         emit("\n\n".join(_describe(device, device.index == selected) for device in devices))
+
+
+def _facts(device: Capabilities, selected: bool) -> dict[str, object]:
+    obstacle = kompute.obstacle(device)
+    return device.to_json() | {"kompute": {"available": not obstacle, "reason": obstacle}, "selected": selected}
 
 
 def _describe(device: Capabilities, selected: bool) -> str:
@@ -39,6 +45,7 @@ def _describe(device: Capabilities, selected: bool) -> str:
     rows: list[tuple[str, object]] = [
         ("driver", f"{device.driver}, Vulkan {facts['apiVersion']}"),
         ("kernels", tier.label + (f" ({Tier(tier + 1).label} needs {obstacle})" if obstacle else "")),
+        ("kompute runtime", f"not available: {lack}" if (lack := kompute.obstacle(device)) else "available"),
         ("features", ", ".join(name for name in features if facts[name]) or "none"),
         ("matrix shape", "x".join(map(str, device.matrix_shape or ["none"]))),
         ("subgroup size", least if least == most else f"{least} to {most}"),

@@ -5,7 +5,7 @@ import argparse
 from vkbackend.engine.plan import find_device, make_target
 from vkbackend.engine.stored_tuning import save_tuning
 from vkbackend.engine.tune import tune
-from vkbackend.errors import Error, limits_as_errors
+from vkbackend.errors import Error, SettingError, limits_as_errors
 from vkbackend.kernels.tuning import CHOICES
 from vkinfer import flags
 from vkinfer.output import emit, note, table_head, table_row
@@ -16,12 +16,17 @@ _WIDTHS = (-26, 7, 6, 8)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for name in ("device", "kernels"):
+    for name in ("device", "runtime", "kernels"):
         flags.add_setting(parser, name)
 
 
 def run(args: argparse.Namespace) -> None:
     settings = flags.settings_of(args)
+    if settings.runtime == "kompute":
+        raise SettingError(
+            "Kompute waits after each dispatch, which would drown what tune measures; "
+            "run `vkinfer tune --kernels baseline`, whose results it uses too"
+        )
     target = make_target(settings, find_device(settings))
     with ProgressBar() as progress, limits_as_errors():
         tuning, findings = tune(target, _SECONDS, progress)

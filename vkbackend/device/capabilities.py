@@ -9,6 +9,7 @@ from typing import Any
 
 from vkalloc import Limits
 from vkbackend.device.profiles import Profile
+from vkbackend.device.whole_blocks import WholeBlockLimits
 from vkbackend.errors import Error
 
 
@@ -64,6 +65,8 @@ class Capabilities:
     has_matrix_conversions: bool = False
     """VK_NV_cooperative_matrix2 turns a product into an operand without a trip through shared memory."""
     timestamp_period_ns: float = 0.0
+    runtime: str = "vulkan"
+    """What drives the device, which the limits and tiers here take into account."""
 
     @property
     def subgroup_size(self) -> int:
@@ -83,6 +86,7 @@ class Capabilities:
     def obstacle(self, tier: Tier) -> str | None:
         """Why this device can't run a tier, if it can't."""
         needs = [
+            (Tier.SUBGROUP, self.runtime != "kompute", "device features that Kompute can't enable"),
             (Tier.SUBGROUP, self.api_version >= (1, 3), "Vulkan 1.3"),
             (Tier.SUBGROUP, self.has_subgroup_operations, "full subgroups with shuffles and arithmetic"),
             (Tier.SUBGROUP, self.has_integer_dot, "shaderIntegerDotProduct"),
@@ -117,6 +121,15 @@ class Capabilities:
             matrix_shape=self.matrix_shape if has_matrices else None,
             has_matrix_conversions=self.has_matrix_conversions and has_matrices and allows("cooperativeMatrix2", True),
         )
+
+    def on_runtime(self, runtime: str) -> Capabilities:
+        """This device as a runtime can use it."""
+        if runtime != "kompute":
+            return self
+        # Kompute takes all device memory from the first type that is device-local.
+        heap = next((self.heaps[kind.heap] for kind in self.memory_types if kind.device_local), None)
+        limits = WholeBlockLimits.of(self.limits).lowered(memory_budget=heap.available if heap else None)
+        return replace(self, runtime=runtime, limits=limits)
 
     @classmethod
     def from_profile(cls, profile: Profile) -> Capabilities:

@@ -8,8 +8,16 @@ from time import perf_counter
 
 from vkbackend.device import gate
 from vkbackend.device.capabilities import Capabilities, Tier
+from vkbackend.device.kompute import BorrowedManager
+from vkbackend.device.kompute_runtime import KomputeRuntime
 from vkbackend.device.runtime import Block, Launch, Pipeline, Recording, Runtime
 from vkbackend.device.vulkan_runtime import VulkanRuntime
+
+
+def open_runtime(capabilities: Capabilities, tier: Tier, manager: BorrowedManager | None = None) -> Runtime:
+    if capabilities.runtime == "kompute":
+        return KomputeRuntime(capabilities, manager)
+    return VulkanRuntime(capabilities, tier)
 
 
 class Device:
@@ -18,12 +26,15 @@ class Device:
         self.blocks: dict[Block, int] = {}
         """The device memory that each live block takes: none for a host block."""
         self.largest_binding = 0
-        self.longest_submission = 0.0
-        """In seconds, among the submissions that were waited for."""
-        self._runtime = runtime or VulkanRuntime(capabilities, tier)
+        self._runtime = runtime or open_runtime(capabilities, tier)
         self._recordings: set[Recording] = set()
         self._running: deque[tuple[int, float]] = deque()
-        self._last_finish = 0.0
+        self._last_finish = self._longest_wait = 0.0
+
+    @property
+    def longest_submission(self) -> float:
+        """In seconds, among the submissions that were waited for."""
+        return self._runtime.longest_sequence if isinstance(self._runtime, KomputeRuntime) else self._longest_wait
 
     def allocate(self, size: int, *, host: bool = False) -> Block:
         gate.check_allocation(self.limits, size, self.blocks.values(), host=host)
@@ -43,7 +54,8 @@ class Device:
     def record(self, launches: Sequence[Launch], *, timed: bool = False) -> Recording:
         for launch in launches:
             gate.check_launch(self.limits, launch)
-        self.largest_binding = max(self.largest_binding, *(b.size for launch in launches for b in launch.bindings))
+        bound = (gate.bound_bytes(self.limits, binding) for launch in launches for binding in launch.bindings)
+        self.largest_binding = max(self.largest_binding, *bound)
         recording = self._runtime.record(launches, timed=timed)
         self._recordings.add(recording)
         return recording
@@ -67,7 +79,7 @@ class Device:
             if not self._runtime.finished(oldest):
                 self._runtime.wait(oldest)
                 start, self._last_finish = max(submitted, self._last_finish), perf_counter()
-                self.longest_submission = max(self.longest_submission, self._last_finish - start)
+                self._longest_wait = max(self._longest_wait, self._last_finish - start)
             else:
                 self._last_finish = perf_counter()
             self._running.popleft()

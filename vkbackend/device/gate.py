@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from vkalloc import LimitError, Limits
-from vkbackend.device.runtime import Launch, Pipeline, pack_parameters
+from vkbackend.device.runtime import Binding, Launch, Pipeline, pack_parameters
+from vkbackend.device.whole_blocks import WholeBlockLimits
 
 
 def check_allocation(limits: Limits, size: int, live_sizes: Iterable[int], *, host: bool) -> None:
@@ -60,11 +61,17 @@ def check_launch(limits: Limits, launch: Launch) -> None:
     check_parameters(launch.pipeline, launch.parameters)
     for groups, limit in zip(launch.groups, limits.max_compute_work_group_count, strict=True):
         _at_most(groups, limit, "a grid", "maxComputeWorkGroupCount")
-    for block, offset, size in launch.bindings:
-        if size > largest:
-            limits.check_binding(size, f"a binding of the {name} kernel")
+    for binding in launch.bindings:
+        block, offset, size = binding
+        if (bound := bound_bytes(limits, binding)) > largest:
+            limits.check_binding(bound, f"a binding of the {name} kernel")
         if offset % alignment or size < 1 or offset + size > block.size:
             raise LimitError(f"the {name} kernel binds {size} bytes at {offset}: unaligned, or outside their block")
+
+
+def bound_bytes(limits: Limits, binding: Binding) -> int:
+    """The size of the range that the driver is given."""
+    return binding.block.size if isinstance(limits, WholeBlockLimits) else binding.size
 
 
 def _at_most(used: int, limit: int, what: str, limit_name: str) -> None:

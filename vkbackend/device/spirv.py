@@ -67,6 +67,7 @@ class Shader:
         self.parameters: dict[str, tuple[int, struct.Struct]] = {}
         """Each push constant's offset and encoding."""
         self._names: dict[int, str] = {}
+        self._constant_names: dict[int, str] = {}
         self._definitions: dict[int, tuple[int, tuple[int, ...]]] = {}
         self._shared_types: list[int] = []
         self._read_declarations()
@@ -75,6 +76,12 @@ class Shader:
     def shared_bytes(self, constants: Mapping[str, int]) -> int:
         """The shared memory that the shader declares once it is specialized."""
         return sum(self._size(kind, constants) for kind in self._shared_types)
+
+    def constants_by_id(self, constants: Mapping[str, int]) -> list[int]:
+        """The value for each id from zero to the last in use. An id that the shader doesn't declare gets zero."""
+        defaults = {name: self._value(target, {}) for target, name in self._constant_names.items()}
+        values = {self.constant_ids[name]: value for name, value in (defaults | dict(constants)).items()}
+        return [values.get(index, 0) for index in range(max(values) + 1)]
 
     def _instructions(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         words, at = memoryview(self.code).cast("I"), 5
@@ -98,6 +105,7 @@ class Shader:
                     members[target, member] = _string(text)
                 case _Op.DECORATE, (target, decoration, value) if decoration == _SPEC_ID and target in self._names:
                     self.constant_ids[self._names[target]] = value
+                    self._constant_names[target] = self._names[target]
                 case _Op.DECORATE, (target, decoration, value) if decoration == _BINDING:
                     slots[target] = value
                 case _Op.MEMBER_DECORATE, (target, _, decoration) if decoration == _NON_WRITABLE:

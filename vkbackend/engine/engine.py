@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkalloc import format_size
-from vkbackend.device.device import Device
+from vkbackend.device.device import Device, open_runtime
+from vkbackend.device.kompute import BorrowedManager
 from vkbackend.engine.plan import Plan, plan_with_smaller_blocks
 from vkbackend.engine.self_check import verified
 from vkbackend.engine.settings import Sampling
@@ -43,14 +44,16 @@ class KernelTime(NamedTuple):
 
 
 class Engine:
-    def __init__(self, file: GGUFFile, plan: Plan, progress: Progress | None = None) -> None:
+    def __init__(
+        self, file: GGUFFile, plan: Plan, progress: Progress | None = None, manager: BorrowedManager | None = None
+    ) -> None:
         self.position = 0
         self._closed = False
         self._routes: Counter[str] = Counter()
         self._kv_splits = 1
         with limits_as_errors():
             plan = verified(file, plan)
-            self.device = Device(plan.capabilities, plan.tier)
+            self.device = Device(plan.capabilities, plan.tier, open_runtime(plan.capabilities, plan.tier, manager))
             try:
                 self.plan, self.memory = self._allocate(file, plan)
                 self._steps = steps = self.plan.steps

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkbackend.device.kompute import BorrowedManager
 from vkbackend.engine.completion import Completion, check_prompt
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.plan import make_plan
@@ -23,24 +24,30 @@ from vkbackend.formats.messages import printable
 from vkbackend.text import Tokenizer
 
 
-def load(path: str | os.PathLike[str], **settings: Any) -> Model:
-    """Puts a GGUF file on the device. Keywords are the command line's long flags with underscores, as `ctx_size`."""
-    return Model(path, **settings)
+def load(path: str | os.PathLike[str], *, manager: object = None, **settings: Any) -> Model:
+    """Puts a GGUF file on the device. Keywords are the command line's long flags with underscores, as `ctx_size`.
+
+    With `runtime="kompute"`, `manager` is a `kp.Manager` to run on. It stays the caller's, and outlives the model.
+    """
+    return Model(path, manager=manager, **settings)
 
 
 class Model:
     """A model on a device. It has one context, so it serves one call at a time, from one thread at a time."""
 
-    def __init__(self, path: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, manager: object = None, **settings: Any) -> None:
         if not isinstance(path, str | os.PathLike):
             raise SettingError(f"the model can't be '{printable(path, 60)}'; give the path of a GGUF file")
-        _check_keywords("load", settings, names_of(Settings))
+        _check_keywords("load", settings, [*names_of(Settings), "manager"])
         wanted = Settings(**settings)
+        if manager is not None and wanted.runtime != "kompute":
+            raise SettingError(f'the {wanted.runtime} runtime has no use for a manager; add runtime="kompute"')
+        self._manager = None if manager is None else BorrowedManager(manager)
         with ExitStack() as resources:
             file = resources.enter_context(GGUFFile(path))
-            plan = make_plan(file, wanted)
+            plan = make_plan(file, wanted, self._manager)
             self._tokenizer = Tokenizer(plan.metadata)
-            self._engine = resources.enter_context(Engine(file, plan))
+            self._engine = resources.enter_context(Engine(file, plan, manager=self._manager))
             # A model that is dropped without being closed still gives its device memory back.
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._pieces: Generator[str, None, None] | None = None
@@ -57,6 +64,7 @@ class Model:
             self._end_generation()
         finally:
             self._release()
+            self._manager = None
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, after a start token if the model asks for one."""
@@ -120,6 +128,8 @@ class Model:
     def _require_open(self) -> None:
         if not self._release.alive:
             raise Error("the model is closed; use it inside its `with` block, or load it again")
+        if self._manager:
+            self._manager.require_alive()
 
 
 def _check_keywords(function: str, given: Mapping[str, Any], known: Iterable[str]) -> None:

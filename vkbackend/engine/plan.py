@@ -8,9 +8,11 @@ from typing import Any
 
 from vkalloc import LimitError, format_size
 from vkbackend.device.capabilities import Capabilities, Tier
+from vkbackend.device.kompute import BorrowedManager
 from vkbackend.device.physical import list_devices
 from vkbackend.device.profiles import parse_limits
 from vkbackend.device.selection import select_device
+from vkbackend.device.whole_blocks import WholeBlockLimits
 from vkbackend.engine.settings import Settings
 from vkbackend.engine.steps import Steps
 from vkbackend.engine.stored_tuning import load_tuning
@@ -72,6 +74,8 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         settings, placement, sizes = self.settings, self.placement, self.placement.role_bytes
         bound = [buffer.size for buffer in placement.ranges if buffer not in placement.arenas]
+        if isinstance(self.capabilities.limits, WholeBlockLimits):
+            bound = list(placement.block_sizes.values())
         return {
             "settings": {
                 "ctx_size": self.ctx_size,
@@ -97,10 +101,10 @@ class Plan:
         }
 
 
-def make_plan(file: GGUFFile, settings: Settings) -> Plan:
+def make_plan(file: GGUFFile, settings: Settings, manager: BorrowedManager | None = None) -> Plan:
     """A plan that fits the selected device, or the reason why there is none."""
     with limits_as_errors():
-        plan = plan_for(file, settings, make_target(settings, find_device(settings)))
+        plan = plan_for(file, settings, make_target(settings, find_device(settings, manager)))
         if not plan.fits:
             raise Error(_refusal(file, plan, largest_context(file, plan)))
     _remark_on(plan)
@@ -119,8 +123,9 @@ def plan_report(file: GGUFFile, settings: Settings) -> dict[str, Any]:
     return plan.to_json() | {"fits": fits, "max_ctx_size": largest, "budget": budget, "refusal": refusal}
 
 
-def find_device(settings: Settings) -> Capabilities:
-    device = select_device(list_devices(), settings.device)
+def find_device(settings: Settings, manager: BorrowedManager | None = None) -> Capabilities:
+    select = manager.device_among if manager else select_device
+    device = select(list_devices(), settings.device).on_runtime(settings.runtime)
     budget = max(0, (device.limits.memory_budget or 0) - _DRIVER_RESERVE)
     device = replace(device, limits=device.limits.lowered(memory_budget=budget))
     return device.lowered(parse_limits(settings.limits)) if settings.limits else device
@@ -191,7 +196,7 @@ def largest_context(file: GGUFFile, plan: Plan) -> int:
 def _imagine_device(settings: Settings) -> Capabilities:
     profile = parse_limits(settings.limits) if settings.limits else None
     if profile and profile.name:
-        return Capabilities.from_profile(profile)
+        return Capabilities.from_profile(profile).on_runtime(settings.runtime)
     device = find_device(settings)
     return replace(device, limits=replace(device.limits, **profile.limits)) if profile else device
 

@@ -17,7 +17,7 @@ from vkbackend.formats.overrides import parse_overrides
 CACHE_TYPES = ("f32", "f16", "q8_0", "q4_0")
 KERNELS = ("auto", "baseline", "subgroup", "coopmat")
 ROPE_SCALINGS = ("none", "linear", "yarn")
-RUNTIMES = ("vulkan",)
+RUNTIMES = ("vulkan", "kompute")
 MAX_REPEAT_LAST_N = 4096
 
 _log = logging.getLogger("vkbackend")
@@ -216,6 +216,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         _normalise(self)
+        if self.runtime == "kompute" and self.kernels not in ("auto", "baseline"):
+            raise SettingError(
+                f"--kernels {self.kernels} needs device features that Kompute can't enable; "
+                "use --kernels baseline or --runtime vulkan"
+            )
         if self.ubatch_size > self.batch_size:
             if self.ubatch_size != Settings.ubatch_size:
                 _log.warning("-b %d caps -ub %d; raise -b as well", self.batch_size, self.ubatch_size)

@@ -78,6 +78,7 @@ def stress(settings: Settings, file: GGUFFile | None = None, progress: Progress 
             "cache_type_k": settings.cache_type_k,
             "cache_type_v": settings.cache_type_v,
             "kernels": target.tier.label,
+            "runtime": settings.runtime,
             "device": target.capabilities.name,
         },
         "memory": {

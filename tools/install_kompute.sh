@@ -1,0 +1,78 @@
+#!/bin/sh
+# Install Kompute's `kp` for one Python. It ships only as source, so a wheel is built once and kept in the cache.
+#
+#   install_kompute.sh [PYTHON]
+#
+# The wheel needs only the Vulkan loader and the C++ library at run time.
+set -eu
+python=${1:-python3}
+version=0.9.0
+
+fail() {
+    echo "$1" >&2
+    exit 1
+}
+
+as_root() {
+    if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+has_header() {
+    echo "#include <$1>" | c++ -x c++ -E - >/dev/null 2>&1
+}
+
+install_build_tools() {
+    missing=
+    command -v c++ >/dev/null || missing="$missing g++"
+    command -v make >/dev/null || missing="$missing make"
+    command -v cmake >/dev/null || missing="$missing cmake"
+    has_header vulkan/vulkan.hpp || missing="$missing libvulkan-dev"
+    has_header fmt/core.h || missing="$missing libfmt-dev"
+    [ -f "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] ||
+        missing="$missing $("$python" -c 'import sys; print("python%d.%d-dev" % sys.version_info[:2])')"
+    if [ -z "$missing" ]; then return; fi
+    command -v apt-get >/dev/null || fail "Kompute can't be built yet. Install this system's equivalent of:$missing"
+    [ "$(id -u)" -eq 0 ] || command -v sudo >/dev/null ||
+        fail "Packages are missing and there is no sudo. As root, run: apt-get install$missing"
+    echo "Installing$missing" >&2
+    as_root apt-get update -q || true
+    # shellcheck disable=SC2086 # one word a package
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -q -y --no-install-recommends $missing
+}
+
+build_wheel() (
+    echo "Building kp $version, which takes a few minutes" >&2
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    "$python" -m venv "$work/venv"
+    # Kompute's CMake files take the first Python on the path.
+    PATH=$work/venv/bin:$PATH
+    # With the pybind11 2 that Kompute would fetch, tensors read wrongly on NumPy 2.
+    pip install -q --disable-pip-version-check 'pybind11>=3,<4' 'setuptools>=70.1'
+    pybind11_DIR=$(python -m pybind11 --cmakedir)
+    # The library only forwards calls to the driver, so more optimisation would only slow the build.
+    printf '%s\n' 'set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG" CACHE STRING "")' \
+        'set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)' >"$work/flags.cmake"
+    export pybind11_DIR CMAKE_TOOLCHAIN_FILE="$work/flags.cmake"
+    export CXXFLAGS="${CXXFLAGS:-} -w -DFMT_HEADER_ONLY" LDFLAGS="${LDFLAGS:-} -Wl,--as-needed"
+    export KOMPUTE_OPT_USE_BUILT_IN_FMT=OFF KOMPUTE_OPT_USE_BUILT_IN_PYBIND11=OFF
+    export KOMPUTE_OPT_USE_BUILT_IN_VULKAN_HEADER=OFF KOMPUTE_OPT_DISABLE_VULKAN_VERSION_CHECK=ON
+    export KOMPUTE_OPT_INSTALL=OFF KOMPUTE_PYTHON_NUM_PARALLEL_THREADS=2
+    # Otherwise every Manager turns the validation layers on wherever they are installed.
+    export KOMPUTE_OPT_DISABLE_VK_DEBUG_LAYERS=ON
+    pip wheel --disable-pip-version-check --no-cache-dir --no-build-isolation --no-deps -w "$work" "kp==$version"
+    mkdir -p "$wheels"
+    cp "$work"/kp-*.whl "$wheels"
+    touch "$wheels/complete"
+)
+
+abi=$("$python" -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))') ||
+    fail "$python doesn't run. Name the Python that is to have kp, as in: $0 .venv/bin/python"
+# The last number counts changes to the build, so that they reach a machine that has a wheel already.
+wheels=${XDG_CACHE_HOME:-$HOME/.cache}/vkinfer-kompute/$version-$abi-1
+if [ ! -f "$wheels/complete" ]; then
+    install_build_tools
+    build_wheel
+fi
+# kp asks for NumPy 1, which this build doesn't need.
+"$python" -m pip install -q --disable-pip-version-check --no-index --no-deps --force-reinstall "$wheels"/kp-*.whl
