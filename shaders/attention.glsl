@@ -5,6 +5,9 @@
 // from it, so the memory is the same at any depth. A partial result whose sum is 0 is empty, and its values are junk.
 //
 // A row is one token's head, at [KV head][token][head of its group]. Queries come scaled for base 2.
+//
+// With SLIDING, a row sees only that many keys, and the cache is a ring with room for those and a batch. Ranges then
+// count its slots. Every row visits all that are filled, and a slot's age tells whether it is seen.
 
 layout(push_constant) uniform Parameters {
     COMMON_PARAMETERS;
@@ -19,6 +22,8 @@ layout(push_constant) uniform Parameters {
 layout(constant_id = 9) const uint GROUP_HEADS = 1;
 layout(constant_id = 10) const uint TILE_ROWS = 16;
 layout(constant_id = 11) const uint TILE_KEYS = 32;
+layout(constant_id = 14) const uint SLIDING = 0;
+layout(constant_id = 15) const uint RING = 1;
 
 INPUT(2, queries);
 INPUT(3, step_state);
@@ -38,7 +43,7 @@ bool find_work() {
     first_partial = (GROUP.z * KV_HEADS + GROUP.y) * p.query_rows + first_row;
     if (first_row >= rows_in_use) return false;
 
-    const uint last_token = (min(first_row + TILE_ROWS, rows_in_use) - 1) / GROUP_HEADS;
+    const uint last_token = ((SLIDING > 0 ? rows_in_use : min(first_row + TILE_ROWS, rows_in_use)) - 1) / GROUP_HEADS;
     const uint end = clamp(position + last_token + 1, p.first_key, p.end_key);
     const uint share = CEIL_DIV(CEIL_DIV(end - p.first_key, TILE_KEYS), p.splits) * TILE_KEYS;
     first_key = p.first_key + GROUP.z * share;
@@ -60,5 +65,9 @@ vec2 resumed_sums(uint row) {
 
 // One past the last key that a row of the tile sees here.
 uint visible_end(uint row) {
-    return first_row + row < rows_in_use ? min(position + (first_row + row) / GROUP_HEADS + 1, end_key) : 0;
+    if (first_row + row >= rows_in_use) return 0;
+    return SLIDING > 0 ? end_key : min(position + (first_row + row) / GROUP_HEADS + 1, end_key);
 }
+
+// A slot that a later token of the batch has taken comes out older than any that is seen.
+uint age_of(uint slot, uint row) { return ((position + (first_row + row) / GROUP_HEADS) % RING + RING - slot) % RING; }

@@ -104,6 +104,18 @@ void mask(uint tile_start) {
     }
 }
 
+void mask_old(uint tile_start) {
+    EACH_ROW(row) {
+        const float age = float(age_of(tile_start, OWN_ROW + row));
+        UNROLLED(i, TABLE_QUADS) tables[OWN_TABLE + row * TABLE_QUADS + i] = age - (vec4(0, 1, 2, 3) + float(4 * i));
+    }
+    const Sums ages = from_table();
+    UNROLLED(block, BLOCKS) EACH_ELEMENT(e, ages) {
+        const float age = ages[e] - float(block * MATRIX_N);
+        scores[block][e] = (age < 0.0 ? age + float(RING) : age) < float(SLIDING) ? scores[block][e] : MASKED;
+    }
+}
+
 // Each row decides for itself, so that its result never depends on its neighbours.
 void raise_references(Sums peaks) {
     to_table(peaks);
@@ -127,6 +139,7 @@ void raise_references(Sums peaks) {
 // Turns the scores into weights, in place.
 void softmax(uint tile_start) {
     if (tile_start + TILE_KEYS > visible_end(OWN_ROW)) mask(tile_start);
+    if (SLIDING > 0) mask_old(tile_start);
     Sums peaks = scores[0];
     uint passed = 0;  // not a maximum: a padding row may hold NaN, which could hide the others
     EACH_ELEMENT(e, peaks) {

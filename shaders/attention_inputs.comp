@@ -23,6 +23,9 @@ layout(constant_id = 12) const bool HEAD_NORM = false;
 layout(constant_id = 13) const bool HALF_QUERIES = false;
 layout(constant_id = 14) const uint K_ROTATION = 0;
 layout(constant_id = 15) const uint V_ROTATION = 0;
+layout(constant_id = 16) const uint RING = 0;             // slots of a sliding layer's cache
+layout(constant_id = 17) const bool VALUE_NORM = false;   // with no weight
+layout(constant_id = 18) const bool ONLY_QUERIES = false;  // another layer has written the cache
 
 INPUT(0, projected);
 INPUT(1, query_norm);
@@ -96,7 +99,7 @@ uint quantize(const uint type, vec4 quad, float scale) {
 
 void main() {
     const uint token = GROUP.y, octet = THREAD % OCTETS, index = GROUP.x * HEADS_AT_ONCE + THREAD / OCTETS;
-    const bool live = THREAD < HEADS_AT_ONCE * OCTETS && index < HEADS + 2 * KV_HEADS;
+    const bool live = THREAD < HEADS_AT_ONCE * OCTETS && index < HEADS + (ONLY_QUERIES ? 0 : 2 * KV_HEADS);
     const uint role = index < HEADS ? QUERY : index < HEADS + KV_HEADS ? KEY : VALUE;
     const uint head = role == QUERY ? index : (index - HEADS) % KV_HEADS;
     const uint column = role == QUERY ? p.columns.x + head * p.query_stride : (role == KEY ? p.columns.y : p.columns.z) + head * OCTETS;
@@ -107,11 +110,11 @@ void main() {
     if (HEAD_NORM) {
         summaries[THREAD] = squares_of(value);
         barrier();
-        if (live && role != VALUE) {
+        if (live && (VALUE_NORM || role != VALUE)) {
             float squares = 0.0;
             for (uint i = 0; i < OCTETS; ++i) squares += summaries[THREAD - octet + i];
-            const Octet weight = role == QUERY ? OCTET(query_norm, octet) : OCTET(key_norm, octet);
-            value = matrixCompMult(value * inversesqrt(squares / float(HEAD_SIZE) + p.epsilon), weight);
+            value *= inversesqrt(squares / float(HEAD_SIZE) + p.epsilon);
+            if (role != VALUE) value = matrixCompMult(value, role == QUERY ? OCTET(query_norm, octet) : OCTET(key_norm, octet));
         }
     }
     value = rope(value, position, octet, live && role != VALUE);
@@ -125,7 +128,7 @@ void main() {
         barrier();
     }
 
-    const uint slot = position - p.segment_start;
+    const uint slot = (RING > 0 ? position % max(RING, 1) : position) - p.segment_start;
     if (!live || padding) return;
     if (role == QUERY) {
         const uint row = head / GROUP_HEADS * p.query_rows + token * GROUP_HEADS + head % GROUP_HEADS;

@@ -30,7 +30,10 @@ void score(uint key) {
             UNROLLED(row, TILE_ROWS) UNROLLED(i, 2) sums[row] = fma(k[i], query_tile[(row * OCTETS + octet) * 2 + i], sums[row]);
         }
     }
-    UNROLLED(row, TILE_ROWS) row_numbers[row] = key < visible_end(row) ? sum_of(sums[row]) : MASKED;
+    UNROLLED(row, TILE_ROWS) {
+        const bool seen = key < visible_end(row) && (SLIDING == 0 || age_of(key, row) < SLIDING);
+        row_numbers[row] = seen ? sum_of(sums[row]) : MASKED;
+    }
 }
 
 void publish(float numbers[TILE_ROWS]) {

@@ -69,6 +69,8 @@ float squares_of(Octet v) { return sum_of(v[0] * v[0] + v[1] * v[1]); }
 #define SIGMOID(x) (1.0 / (1.0 + exp(min(-(x), 80.0))))
 float silu(float x) { return x * SIGMOID(x); }
 vec4 silu(vec4 x) { return x * SIGMOID(x); }
+// The form with tanh, which is a sigmoid too.
+#define GELU(x) ((x) * SIGMOID((x) * (1.5957691216 + 0.0713548163 * (x) * (x))))
 
 uvec2 to_halves(vec4 v) {
     v = clamp(v, -LARGEST_HALF, LARGEST_HALF);

@@ -9,19 +9,20 @@
 
 layout(constant_id = 16) const uint THREAD_TOKENS = 4;
 
-INPUT(4, x);
-OUTPUT(5, y);
+INPUT(5, x);
+OUTPUT(6, y);
 
 const uint TOKEN_LANES = TILE_TOKENS / THREAD_TOKENS, ROW_LANES = THREADS / TOKEN_LANES, THREAD_ROWS = TILE_ROWS / ROW_LANES;
 const uint STRIDE = 9;
 
 shared vec4 x_tile[TILE_TOKENS * STRIDE], w_tile[TILE_ROWS * STRIDE];
 
-void stage_unit(const uint type, const Packed packed, vec4 scales, const Item item, uint page) {
-    UNROLLED(quad, 8) w_tile[item.tile_row * STRIDE + quad] = unit_floats(type, packed, scales, quad);
+void stage_unit(const uint type, const Packed packed, const Decoded decoded, const Item item, uint page) {
+    UNROLLED(quad, 8) w_tile[item.tile_row * STRIDE + quad] = unit_floats(type, packed, decoded, quad);
 }
 
 void main() {
+    if (ROUTED) { RETURN_UNLESS_BOUND(ROUTING(GROUP.x)); }
     find_tile();
     const uint own_token = THREAD / ROW_LANES, own_row = THREAD % ROW_LANES;
     float sums[THREAD_TOKENS][THREAD_ROWS];
@@ -31,7 +32,7 @@ void main() {
     for (uint unit = first_unit; unit < end_unit; ++unit) {
         UNROLLED(round, TILE_TOKENS * 8 / THREADS) {
             const uint token = (round * THREADS + THREAD) / 8, quad = THREAD % 8;
-            x_tile[token * STRIDE + quad] = VEC4(x, (min(first_token + token, p.tokens - 1) * UNITS + unit) * 8 + quad);
+            x_tile[token * STRIDE + quad] = VEC4(x, (x_row_of(token) * UNITS + unit) * 8 + quad);
         }
         stage_weights(unit, 0);
         barrier();
@@ -51,7 +52,7 @@ void main() {
         const uint token = first_token + own_token + t * TOKEN_LANES, row = first_row + own_row + r * ROW_LANES;
         if (token < p.tokens && row < p.rows[tile_matrix]) {
             const uint at = (GROUP.z * p.tokens + token) * p.y_stride + p.columns[tile_matrix] + row;
-            const float value = GATED ? silu(sums[t][r]) * sums[t][r + (GATED ? THREAD_ROWS / 2 : 0)] : sums[t][r];
+            const float value = GATED ? gated(sums[t][r], sums[t][r + (GATED ? THREAD_ROWS / 2 : 0)]) : sums[t][r];
             FLOAT(y, at) = ADD ? FLOAT(y, at) + value : value;
         }
     }

@@ -12,9 +12,9 @@
 layout(constant_id = 16) const uint TOKEN_SUBGROUPS = 2;
 layout(constant_id = 17) const uint PAGES = 1;  // a second page saves one barrier of two
 
-INPUT(4, x);
-OUTPUT(5, y);
-VIEW(5, restrict, y, float16_t)
+INPUT(5, x);
+OUTPUT(6, y);
+VIEW(6, restrict, y, float16_t)
 
 const uint ROW_SUBGROUPS = THREADS / SUBGROUP / TOKEN_SUBGROUPS;
 const uint DOWN = TILE_TOKENS / TOKEN_SUBGROUPS / MATRIX_M, ACROSS = TILE_ROWS / ROW_SUBGROUPS / MATRIX_N;
@@ -25,6 +25,7 @@ const uint X_ITEMS = TILE_TOKENS * OCTETS, X_ROUNDS = CEIL_DIV(X_ITEMS, THREADS)
 shared uvec4 tile[PAGES * PAGE];  // the tokens, then the rows
 
 uvec4 carried_x[X_ROUNDS];
+uint gathered_rows[X_ROUNDS];
 
 // Eight neighbouring threads write one octet of eight tokens, or eight octets of one: both free of bank conflicts.
 uvec2 x_item(const uint round) {
@@ -36,13 +37,13 @@ void load(uint unit) {
     load_weights(unit);
     UNROLLED(round, X_ROUNDS) {
         const uvec2 item = x_item(round);
-        carried_x[round] = UVEC4(x, (min(first_token + item.x, p.tokens - 1) * UNITS + unit) * 4 + item.y);
+        carried_x[round] = UVEC4(x, ((ROUTED ? gathered_rows[round] : x_row_of(item.x)) * UNITS + unit) * 4 + item.y);
     }
 }
 
-void stage_unit(const uint type, const Packed packed, vec4 scales, const Item item, uint page) {
+void stage_unit(const uint type, const Packed packed, const Decoded decoded, const Item item, uint page) {
     const uint at = page + (TILE_TOKENS + item.tile_row) * STRIDE + item.tile_unit * 4;
-    UNROLLED(octet, 4) tile[at + octet] = unit_halves(type, packed, scales, octet);
+    UNROLLED(octet, 4) tile[at + octet] = unit_halves(type, packed, decoded, octet);
 }
 
 void stage(uint unit, uint page) {
@@ -54,7 +55,9 @@ void stage(uint unit, uint page) {
 }
 
 void main() {
+    if (ROUTED) { RETURN_UNLESS_BOUND(ROUTING(GROUP.x)); }
     find_tile();
+    if (ROUTED) UNROLLED(round, X_ROUNDS) gathered_rows[round] = x_row_of(x_item(round).x);
     const uint own_token = gl_SubgroupID % TOKEN_SUBGROUPS * DOWN * MATRIX_M;
     const uint own_column = gl_SubgroupID / TOKEN_SUBGROUPS * OUTPUTS * MATRIX_N;
     const uint y_at = (GROUP.z * p.tokens + first_token + own_token) * p.y_stride + p.columns[tile_matrix] + first_row + own_column;
@@ -98,7 +101,7 @@ void main() {
         if (!IN_RANGE(i, j)) continue;
         if (GATED) {
             Sums value = sums[i][j], up = sums[i][j + ACROSS - OUTPUTS];
-            EACH_ELEMENT(e, value) value[e] = clamp(silu(value[e]) * up[e], -LARGEST_HALF, LARGEST_HALF);
+            EACH_ELEMENT(e, value) value[e] = clamp(gated(value[e], up[e]), -LARGEST_HALF, LARGEST_HALF);
             coopMatStore(HalfSums(value), y_float16_t, Y_AT(i, j), p.y_stride, BY_ROW);
         } else {
             coopMatStore(sums[i][j], y_float, Y_AT(i, j), p.y_stride, BY_ROW);

@@ -6,6 +6,8 @@
 //
 // With INTEGER, x is staged as 16-bit integers under a scale for each unit, split into high and low bytes. Two integer
 // dot products then replace the decoding of four weights, and round 256 times less than 8-bit activations would.
+//
+// With ROUTED, each choice of an expert is one step along the grid's second axis, and one row of y.
 // Tiers: baseline subgroup
 
 #include "common.glsl"
@@ -15,7 +17,7 @@
 #include "product.glsl"
 #include "workgroup_sum.glsl"
 
-layout(push_constant) uniform Parameters { PRODUCT_PARAMETERS; float epsilon; } p;
+layout(push_constant) uniform Parameters { PRODUCT_PARAMETERS; float epsilon; uint choices_for_each_x; } p;
 
 #include "weights/read.glsl"
 
@@ -26,9 +28,9 @@ layout(constant_id = 16) const uint CHUNK = 8;  // units; a multiple of LANES * 
 layout(constant_id = 17) const bool NORM = false;
 layout(constant_id = 18) const bool INTEGER = false;
 
-INPUT(4, x);
-INPUT(5, norm);
-OUTPUT(6, y);
+INPUT(5, x);
+INPUT(6, norm);
+OUTPUT(7, y);
 
 const uint TEAM = BAND * LANES, TEAMS = THREADS / TEAM, SWEEP = LANES * RUN;
 const uint FACTORS = GATED ? 2 : 1;
@@ -46,6 +48,7 @@ shared float lane_sums[2][TOKENS * FACTORS * THREADS / SHUFFLED];
 shared float inverse_rms[TOKENS];
 
 float squares[TOKENS];
+uint x_row = 0, y_start = 0;
 
 void stage_octet(uint token, uint unit, uint octet, Octet value) {
 #if TIER >= TIER_SUBGROUP
@@ -78,7 +81,7 @@ void stage(uint first_unit, bool first_time) {
         UNROLLED(round, CEIL_DIV(4 * CHUNK, THREADS)) {
             // Threads past the end repeat the last unit, so that no load waits behind a branch.
             const uint wanted = round * THREADS + THREAD, i = min(wanted, octets - 4 + THREAD % 4);
-            Octet value = OCTET(x, (token * UNITS + first_unit) * 4 + i);
+            Octet value = OCTET(x, ((x_row + token) * UNITS + first_unit) * 4 + i);
             if (NORM) {
                 if (wanted < octets) squares[token] += squares_of(value);
                 value = matrixCompMult(value, OCTET(norm, first_unit * 4 + i));
@@ -98,25 +101,25 @@ void stage(uint first_unit, bool first_time) {
     }
 }
 
-float unit_dot(const uint type, const Packed packed, vec4 scales, uint token, uint unit) {
+float unit_dot(const uint type, const Packed packed, const Decoded decoded, uint token, uint unit) {
 #if TIER >= TIER_SUBGROUP
     if (INTEGER) {
         ivec2 high = ivec2(0), low = ivec2(0);
         UNROLLED(octet, 4) {
             const ivec4 bytes = ivec4(staged[(token * PLANES + octet) * PLANE + unit]);
             UNROLLED(i, 2) {
-                const int codes = int(unit_codes(type, packed, 2 * octet + i));
+                const int codes = int(decoded.codes[2 * octet + i]);
                 high[octet / 2] += dotPacked4x8EXT(codes, bytes[i]);
                 low[octet / 2] += dotPacked4x8EXT(codes, bytes[2 + i]);
             }
         }
         const vec3 x_scales = staged_scales[token * CHUNK + unit].xyz;
-        return x_scales.x * dot(scales.xy, vec2(high * 256 + low)) + dot(scales.zw, x_scales.yz);
+        return x_scales.x * dot(decoded.scales.xy, vec2(high * 256 + low)) + dot(decoded.scales.zw, x_scales.yz);
     }
 #endif
     vec4 sums = vec4(0);
     UNROLLED(quad, 8) {
-        sums += unit_floats(type, packed, scales, quad) * uintBitsToFloat(staged[(token * PLANES + quad) * PLANE + unit]);
+        sums += unit_floats(type, packed, decoded, quad) * uintBitsToFloat(staged[(token * PLANES + quad) * PLANE + unit]);
     }
     return sum_of(sums);
 }
@@ -140,7 +143,7 @@ void finish(float sums[TOKENS][FACTORS], uint parity, bool live, uint y_at, floa
             totals[f] += lane_sums[parity][(token * FACTORS + f) * THREADS / SHUFFLED + slot + i * BAND];
         }
         totals *= scale;
-        FLOAT(y, token * p.y_stride + y_at) = before[token] + (GATED ? silu(totals.x) * totals.y : totals.x);
+        FLOAT(y, token * p.y_stride + y_at) = before[token] + (GATED ? gated(totals.x, totals.y) : totals.x);
     }
 }
 
@@ -148,8 +151,8 @@ Packed loaded[RUN][FACTORS];
 
 void load(const uint matrix, const uint type, uint row, uint first) {
     UNROLLED(i, RUN) {
-        loaded[i][0] = load_unit(matrix, type, row, first, i);
-        if (GATED) loaded[i][FACTORS - 1] = load_unit(1, TYPE1, row, first, i);
+        loaded[i][0] = load_unit(matrix, type, STORED_ROW(0, row), first, i);
+        if (GATED) loaded[i][FACTORS - 1] = load_unit(1, TYPE1, STORED_ROW(1, row), first, i);
     }
 }
 
@@ -166,7 +169,7 @@ void multiply(const uint matrix, const uint type) {
 
     uint parity = 0;
     for (uint first_row = start; first_row < rows; first_row += stride, parity ^= 1) {
-        const uint row = first_row + own_row, y_at = p.columns[matrix] + row;
+        const uint row = first_row + own_row, y_at = y_start + p.columns[matrix] + row;
         float sums[TOKENS][FACTORS], before[TOKENS];
         UNROLLED(token, TOKENS) {
             before[token] = ADD && own_unit == 0 && row < rows ? FLOAT(y, token * p.y_stride + y_at) : 0.0;
@@ -182,9 +185,9 @@ void multiply(const uint matrix, const uint type) {
             if (UNITS % SWEEP == 0 || first < UNITS) {
                 UNROLLED(i, RUN) UNROLLED(f, FACTORS) {
                     const uint own_type = f == 0 ? type : TYPE1;
-                    const vec4 scales = unit_scales(own_type, loaded[i][f], row, first + i);
+                    const Decoded decoded = decode_unit(own_type, loaded[i][f], row, first + i);
                     const uint unit = (CHUNK < UNITS ? first % CHUNK : first) + i;
-                    UNROLLED(token, TOKENS) sums[token][f] += unit_dot(own_type, loaded[i][f], scales, token, unit);
+                    UNROLLED(token, TOKENS) sums[token][f] += unit_dot(own_type, loaded[i][f], decoded, token, unit);
                 }
             }
             const bool more = sweep + SWEEP < UNITS;
@@ -197,6 +200,11 @@ void multiply(const uint matrix, const uint type) {
 }
 
 void main() {
+    if (ROUTED) {
+        RETURN_UNLESS_BOUND(ROUTING(2 * GROUP.y));
+        x_row = GROUP.y / p.choices_for_each_x;
+        y_start = GROUP.y * p.y_stride;
+    }
     UNROLLED(token, TOKENS) squares[token] = 0.0;
     if (GATED) {
         multiply(0, TYPE0);

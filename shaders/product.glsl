@@ -3,8 +3,22 @@
 
 layout(constant_id = 11) const bool GATED = false;
 layout(constant_id = 12) const bool ADD = false;  // y += instead of y =
+layout(constant_id = 19) const bool GELU_GATE = false;
+// The bound matrices hold some of a layer's experts, one after another, and the last binding says which to use.
+layout(constant_id = 20) const bool ROUTED = false;
+
+float gated(float gate, float up) { return (GELU_GATE ? GELU(gate) : silu(gate)) * up; }
+
+uint expert_row = 0;
+#define ROUTING(i) UINT(w3, i)
+// `partner_row` is where the second of a gated pair starts in an expert that holds both.
+#define STORED_ROW(matrix, row) ((row) + (ROUTED ? expert_row + (matrix) * p.partner_row : 0))
+#define RETURN_UNLESS_BOUND(expert) \
+    if ((expert) - p.first_expert >= p.experts) return; \
+    expert_row = ((expert) - p.first_expert) * p.expert_rows
 
 // `group_ends` shares the workgroups out among the matrices.
-#define PRODUCT_PARAMETERS COMMON_PARAMETERS; uint y_stride; uvec4 rows, columns, group_ends
+#define PRODUCT_PARAMETERS COMMON_PARAMETERS; uint y_stride; uvec4 rows, columns, group_ends; \
+    uint first_expert, experts, expert_rows, partner_row
 #define MATRIX_OF(group) (GATED ? 0 : uint(dot(vec3(greaterThanEqual(uvec3(group), p.group_ends.xyz)), vec3(1))))
 #define FIRST_GROUP_OF(matrix) ((matrix) == 0 ? 0 : p.group_ends[(matrix) - 1])

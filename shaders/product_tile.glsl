@@ -1,5 +1,6 @@
 // A workgroup's tile of a batched product, and the weights' way into it.
 // The grid is (tiles of tokens, tiles of rows, splits of the width). Each split writes a copy of y of its own.
+// With ROUTED, the tokens are the slots of group_choices.comp. A gated product gathers its x by them.
 
 layout(push_constant) uniform Parameters { PRODUCT_PARAMETERS; uint tokens, split_units; } p;
 
@@ -20,6 +21,11 @@ void find_tile() {
     first_token = GROUP.x * TILE_TOKENS;
     first_unit = GROUP.z * p.split_units;
     end_unit = min(first_unit + p.split_units, UNITS);
+}
+
+uint x_row_of(uint tile_token) {
+    const uint token = min(first_token + tile_token, p.tokens - 1);
+    return ROUTED && GATED ? ROUTING(p.tokens / TILE_TOKENS + token) : token;
 }
 
 // The unit that a thread carries in one round.
@@ -44,13 +50,13 @@ Packed carried[WEIGHT_ROUNDS];
 void load_weights(uint unit) {
     UNROLLED(round, WEIGHT_ROUNDS) {
         const Item item = item_of(round);
-#define LOAD_ITEM(matrix, type) carried[round] = load_unit(matrix, type, item.row, unit + item.tile_unit, 0)
+#define LOAD_ITEM(matrix, type) carried[round] = load_unit(matrix, type, STORED_ROW(matrix, item.row), unit + item.tile_unit, 0)
         if (item.exists) { WITH_MATRIX(item.matrix, LOAD_ITEM) }
     }
 }
 
 // Each kernel decodes into its own layout of shared memory.
-void stage_unit(const uint type, const Packed packed, vec4 scales, const Item item, uint page);
+void stage_unit(const uint type, const Packed packed, const Decoded decoded, const Item item, uint page);
 
 const bool ONE_TYPE = ((MATRICES > 1 ? TYPE1 ^ TYPE0 : 0) | (MATRICES > 2 ? TYPE2 ^ TYPE0 : 0) | (MATRICES > 3 ? TYPE3 ^ TYPE0 : 0)) == 0;
 
@@ -58,7 +64,7 @@ void stage_weights(uint unit, uint page) {
     UNROLLED(round, WEIGHT_ROUNDS) {
         const Item item = item_of(round);
 #define STAGE_ITEM(matrix, type) \
-        stage_unit(type, carried[round], unit_scales(type, carried[round], item.row, unit + item.tile_unit), item, page)
+        stage_unit(type, carried[round], decode_unit(type, carried[round], item.row, unit + item.tile_unit), item, page)
         if (item.exists) { WITH_MATRIX(ONE_TYPE ? 0 : item.matrix, STAGE_ITEM) }
     }
 }

@@ -1,5 +1,6 @@
 #version 450
-// y = weight * x / sqrt(mean(x^2) + epsilon), as f32 or f16. A workgroup owns a row; a thread, strided octets.
+// y = weight * x / sqrt(mean(x^2) + epsilon), as f32 or f16. With ADD, y = (y + that) * factor.
+// A workgroup owns a row; a thread, strided octets.
 // Tiers: baseline subgroup
 
 #include "common.glsl"
@@ -7,10 +8,13 @@
 
 layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint octets; float epsilon; } p;
 layout(constant_id = 5) const bool HALF_OUTPUT = false;
+layout(constant_id = 6) const bool ADD = false;
+layout(constant_id = 7) const bool FACTOR = false;
 
 INPUT(0, x);
 INPUT(1, weight);
-OUTPUT(2, y);
+INPUT(2, factor);
+OUTPUT(3, y);
 
 void main() {
     const uint row = GROUP.x * p.octets;
@@ -18,7 +22,8 @@ void main() {
     for (uint i = THREAD; i < p.octets; i += THREADS) squares += squares_of(OCTET(x, row + i));
     const float scale = inversesqrt(workgroup_sum(squares) / float(8 * p.octets) + p.epsilon);
     for (uint i = THREAD; i < p.octets; i += THREADS) {
-        const Octet value = matrixCompMult(OCTET(x, row + i) * scale, OCTET(weight, i));
+        Octet value = matrixCompMult(OCTET(x, row + i) * scale, OCTET(weight, i));
+        if (ADD) value = (OCTET(y, row + i) + value) * (FACTOR ? FLOAT(factor, 0) : 1.0);
         STORE_OCTET(y, row + i, HALF_OUTPUT, value)
     }
 }

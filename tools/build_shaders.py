@@ -12,6 +12,7 @@ from typing import NamedTuple
 from glslang import CompileError, Glslang
 from vkbackend.device.capabilities import Tier
 from vkbackend.formats.tensor_types import TENSOR_TYPES
+from vkbackend.kernels.codebooks import CODEBOOK_STARTS
 from vkbackend.kernels.step import word_offsets
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -45,12 +46,21 @@ def variants() -> Iterator[Variant]:
     for path in sorted(SOURCES.glob("*.comp")):
         body = resolve_includes(path)
         types = {f"TYPE_{name}": kind.id for name, kind in TENSOR_TYPES.items() if name in body}
+        types |= {f"CODEBOOK_{name}": start for name, start in CODEBOOK_STARTS.items() if name in body}
         for label in re.findall(r"^// Tiers: (.+)$", body, re.MULTILINE)[0].split():
             tier = Tier[label.removesuffix("2").upper()]
             defines = shared | types | {"TIER": tier.value} | ({"COOPMAT2": 1} if label == "coopmat2" else {})
-            head = ["#version 450", "#extension GL_GOOGLE_cpp_style_line_directive : require"]
-            source = "\n".join([*head, *(f"#define {name} {value}" for name, value in defines.items()), body, ""])
-            yield Variant(f"{path.stem}.{label}.spv", source, *_VERSIONS.get(label, (3, 5)))
+            versions = _VERSIONS.get(label, (3, 5))
+            yield Variant(f"{path.stem}.{label}.spv", _with_defines(defines, body), *versions)
+            if "ALL_TYPES" in body:
+                yield Variant(
+                    f"{path.stem}.{label}.all.spv", _with_defines(defines | {"ALL_TYPES": 1}, body), *versions
+                )
+
+
+def _with_defines(defines: dict[str, int], body: str) -> str:
+    head = ["#version 450", "#extension GL_GOOGLE_cpp_style_line_directive : require"]
+    return "\n".join([*head, *(f"#define {name} {value}" for name, value in defines.items()), body, ""])
 
 
 def manifest() -> dict[str, str]:

@@ -2,59 +2,89 @@
 //
 // A unit is 32 consecutive values of a row. In a quantized unit, value = scale * code + offset, with one scale and
 // offset for each half. Repacking loses nothing and adds nothing: it only sorts the bits of a band of 8 rows into
-// planes. In each plane the 8 rows are adjacent, so 8 neighbouring threads always read one whole cache line.
+// planes. In each plane the 8 rows are adjacent, so 8 neighbouring threads always read neighbouring bytes.
 //
-//   pieces   [piece][unit][row]  16 bytes  floats, 8-bit codes, or the low nibbles of codes
-//   headers  [block][row]        16 bytes  the block's packed scales, as in the file
-//   high     [unit][row]         4 or 8    the fifth and sixth bits of codes
-//   factors  [block][row]        2 bytes   the block's f16 scale
+//   pieces   [piece][unit][row]   16 bytes  floats, 8-bit codes, or the low nibbles of codes
+//   headers  [piece][block][row]  16 bytes  what a block's units share, such as packed scales
+//   words    [word][unit][row]    4 bytes   other bits of a unit; two words lie together instead
+//   tails    [word][block][row]   4 bytes   the rest of a header
+//   factors  [block][row]         1 or 2    the block's scale
 
 const uint BAND = 8;
-const uint ABSENT = ~0u;
 
 struct Format {
-    uint pieces, high_bits;
     uint block_units, block_bytes;
-    uint header_at, factor_at;  // offsets in the file's block
+    uint pieces, words;                  // of a unit
+    uint headers, tails, factor_bytes;   // of a block
 };
 
 // A unit as it was loaded. A type leaves the fields that it lacks unused, and the compiler drops them.
 struct Packed {
-    uvec4 piece[8];
-    uvec4 header;
-    uvec2 high;
+    uvec4 piece[8], header[3];
+    uvec3 words, tail;
     uint factor;
 };
 
 // Where a band's planes start, and its size, in 16-byte words.
 struct Planes {
-    uint headers, high, factors, size;
+    uint headers, words, tails, factors, size;
 };
 
 Planes planes_of(const Format format, uint units) {
     const uint blocks = units / format.block_units;
     Planes planes;
     planes.headers = format.pieces * units * BAND;
-    planes.high = planes.headers + (format.header_at == ABSENT ? 0 : blocks * BAND);
-    planes.factors = planes.high + format.high_bits * units * BAND / 4;
-    planes.size = planes.factors + (format.factor_at == ABSENT ? 0 : blocks);
+    planes.words = planes.headers + format.headers * blocks * BAND;
+    planes.tails = planes.words + format.words * units * BAND / 4;
+    planes.factors = planes.tails + format.tails * blocks * BAND / 4;
+    planes.size = planes.factors + format.factor_bytes * blocks / 2;
     return planes;
 }
 
-// Each include gives NAME_FORMAT; NAME_scales(packed, unit), the two scales and then the two offsets; and for
-// repacking, NAME_source(block, i), the codes of values i to i + 3 of the file's block at that byte address.
+#include "fields.glsl"
+
+// Each include gives NAME_FORMAT and three functions, where `unit` counts within its block:
+//   NAME_scales(packed, unit)        the two scales, then the two offsets
+//   NAME_codes(packed, unit, quad)   the code word of values 4 * quad to 4 * quad + 3
+//   NAME_pack(packed, block, unit)   fills `packed` from the file's block at that byte address
 #include "q4_0.glsl"
 #include "q5_0.glsl"
 #include "q8_0.glsl"
 #include "q4_k.glsl"
 #include "q5_k.glsl"
 #include "q6_k.glsl"
-#define QUANTIZED_TYPES(ENTRY) ENTRY(Q4_0) ENTRY(Q5_0) ENTRY(Q8_0) ENTRY(Q4_K) ENTRY(Q5_K) ENTRY(Q6_K)
+#define COMMON_TYPES(ENTRY) ENTRY(Q4_0) ENTRY(Q5_0) ENTRY(Q8_0) ENTRY(Q4_K) ENTRY(Q5_K) ENTRY(Q6_K)
+
+// A driver inlines every type's code before it drops the unused, so kernels have a second build with the rarer types.
+#ifdef ALL_TYPES
+#include "q4_1.glsl"
+#include "q5_1.glsl"
+#include "q2_k.glsl"
+#include "q3_k.glsl"
+#include "iq4_nl.glsl"
+#include "iq4_xs.glsl"
+#include "iq3_s.glsl"
+#include "iq3_xxs.glsl"
+#include "iq2_s.glsl"
+#include "iq2_xs.glsl"
+#include "iq2_xxs.glsl"
+#include "iq1_s.glsl"
+#include "iq1_m.glsl"
+#include "mxfp4.glsl"
+#include "tq1_0.glsl"
+#include "tq2_0.glsl"
+#include "ptq1_0.glsl"
+#define QUANTIZED_TYPES(ENTRY) COMMON_TYPES(ENTRY) \
+    ENTRY(Q4_1) ENTRY(Q5_1) ENTRY(Q2_K) ENTRY(Q3_K) ENTRY(IQ4_NL) ENTRY(IQ4_XS) ENTRY(IQ3_S) ENTRY(IQ3_XXS) ENTRY(IQ2_S) \
+    ENTRY(IQ2_XS) ENTRY(IQ2_XXS) ENTRY(IQ1_S) ENTRY(IQ1_M) ENTRY(MXFP4) ENTRY(TQ1_0) ENTRY(TQ2_0) ENTRY(PTQ1_0)
+#else
+#define QUANTIZED_TYPES(ENTRY) COMMON_TYPES(ENTRY)
+#endif
 
 bool is_quantized(const uint type) { return type != TYPE_F32 && type != TYPE_F16 && type != TYPE_BF16; }
 
 Format format_of(const uint type) {
 #define FORMAT_ENTRY(NAME) if (type == TYPE_##NAME) return NAME##_FORMAT;
     QUANTIZED_TYPES(FORMAT_ENTRY)
-    return type == TYPE_F32 ? Format(8, 0, 1, 128, ABSENT, ABSENT) : Format(4, 0, 1, 64, ABSENT, ABSENT);
+    return type == TYPE_F32 ? Format(1, 128, 8, 0, 0, 0, 0) : Format(1, 64, 4, 0, 0, 0, 0);
 }

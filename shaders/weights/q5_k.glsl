@@ -1,11 +1,15 @@
 // Q5_K: Q4_K with 32 more bytes before the nibbles. Bit u of byte i is the fifth bit of value i in unit u.
 
-const Format Q5_K_FORMAT = Format(1, 1, 8, 176, 0, ABSENT);
-
-vec4 Q5_K_scales(const Packed packed, uint unit) { return Q4_K_scales(packed, unit); }
+const Format Q5_K_FORMAT = Format(8, 176, 1, 1, 1, 0, 0);
 
 #ifdef REPACKING
-uint Q5_K_source(uint block, uint i) {
-    return Q4_K_source(block + 32, i) | (source_word(block + 16 + i % 32) >> i / 32 & 0x01010101u) << 4;
+void Q5_K_pack(inout Packed packed, uint block, uint unit) {
+    Q4_K_pack(packed, block + 32, unit);
+    packed.header[0] = source_piece(block);
+    UNROLLED(quad, 8) put_codes(packed, quad, 5, source_bits(block + 16, unit, quad) << 4);
 }
+#else
+vec4 Q5_K_scales(const Packed packed, uint unit) { return Q4_K_scales(packed, unit); }
+
+uint Q5_K_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 5); }
 #endif

@@ -1,19 +1,23 @@
 // Q6_K: for each 128 values, 64 bytes of nibbles; for each 128, 32 bytes of bit pairs; a signed byte scale for each
 // 16 values; an f16 factor. Codes are centred on 32.
 
-const Format Q6_K_FORMAT = Format(1, 2, 8, 210, 192, 208);
+const Format Q6_K_FORMAT = Format(8, 210, 1, 2, 1, 0, 2);
 
+#ifdef REPACKING
+void Q6_K_pack(inout Packed packed, uint block, uint unit) {
+    packed.header[0] = source_piece(block + 192);
+    packed.factor = source_half(block + 208);
+    UNROLLED(quad, 8) {
+        const uint low = source_word(block + unit / 4 * 64 + unit % 2 * 32 + quad * 4) >> unit / 2 % 2 * 4 & 15 * LOW_BITS;
+        put_codes(packed, quad, 6, low | source_pairs(block + 128, unit, quad) << 4);
+    }
+}
+#else
 vec4 Q6_K_scales(const Packed packed, uint unit) {
-    const uvec2 words = unit % 8 < 4 ? packed.header.xy : packed.header.zw;
-    const int pair = int((unit % 4 < 2 ? words.x : words.y) >> unit % 2 * 16);
-    const vec2 scales = unpackHalf2x16(packed.factor).x * vec2(bitfieldExtract(pair, 0, 8), bitfieldExtract(pair, 8, 8));
+    const int pair = int(half_of(packed.header[0], unit));
+    const vec2 scales = factor_of(packed.factor) * vec2(bitfieldExtract(pair, 0, 8), bitfieldExtract(pair, 8, 8));
     return vec4(scales, -32.0 * scales);
 }
 
-#ifdef REPACKING
-uint Q6_K_source(uint block, uint i) {
-    const uint low = source_word(block + i / 128 * 64 + i % 64) >> i / 64 % 2 * 4 & 0x0F0F0F0Fu;
-    const uint high = source_word(block + 128 + i / 128 * 32 + i % 32) >> i / 32 % 4 * 2 & 0x03030303u;
-    return low | high << 4;
-}
+uint Q6_K_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 6); }
 #endif

@@ -5,14 +5,21 @@ import pytest
 
 from tests.kernels.multiplying import FLOAT, bound, check_add, check_projection, check_swiglu, operand
 from tests.support.bounds import assert_close
-from tests.support.variants import builds_of, slow_except
+from tests.support.variants import builds_of, skip_on_software, slow_except
 from vkbackend.kernels.product import project
 from vkbackend.kernels.weights import WEIGHT_TYPES
 
 FEW_TOKENS = [*builds_of("matvec"), "integer"]
 BATCH = builds_of("matmul")
-# Up to four matrices share a pipeline, so these cover every type in three.
+# Up to four matrices share a pipeline, so these cover every type in a few.
 TYPE_GROUPS = ["Q4_K+Q6_K+Q5_K", "Q4_0+Q5_0+Q8_0", "F32+F16+BF16"]
+RARER_GROUPS = [
+    "Q4_1+Q5_1+IQ4_NL+MXFP4",
+    "Q2_K+Q3_K+IQ4_XS",
+    "IQ3_S+IQ3_XXS+IQ2_S",
+    "IQ2_XS+IQ2_XXS+IQ1_S+IQ1_M",
+    "TQ1_0+TQ2_0+PTQ1_0",
+]
 ROUTES = [(route, 1) for route in FEW_TOKENS] + [(route, 37) for route in BATCH]
 
 
@@ -26,7 +33,7 @@ def rig_for(make_rig):
 
 
 def test_the_groups_hold_every_weight_type():
-    assert sorted("+".join(TYPE_GROUPS).split("+")) == sorted(WEIGHT_TYPES)
+    assert sorted("+".join(TYPE_GROUPS + RARER_GROUPS).split("+")) == sorted(WEIGHT_TYPES)
 
 
 @pytest.mark.parametrize("types", slow_except(TYPE_GROUPS, TYPE_GROUPS[0]))
@@ -38,6 +45,17 @@ def test_every_weight_type_on_ragged_rows(rig_for, route, tokens, types):
     check_projection(rig, route, tokens, 768 if "K" in types else 352, zip((131, 47, 1), types.split("+"), strict=True))
     if route == "integer" and "F16" not in types:
         assert all(constants["INTEGER"] for constants in rig.ran("matvec"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("types", RARER_GROUPS)
+@pytest.mark.parametrize(("route", "tokens"), ROUTES)
+def test_every_rarer_weight_type(rig_for, route, tokens, types):
+    """The embedding's test decodes each of them too, so a software driver is spared most of these."""
+    if route != "integer" and (types != RARER_GROUPS[1] or route == "subgroup"):
+        skip_on_software()
+    shapes = zip((131, 47, 1, 20), types.split("+"), strict=False)
+    check_projection(rig_for(route), route, tokens, 320 if "MXFP4" in types else 768, shapes)
 
 
 @pytest.mark.slow

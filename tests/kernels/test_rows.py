@@ -7,6 +7,7 @@ from tests.reference import ops
 from tests.support.bounds import assert_close
 from tests.support.rig import POISON
 from tests.support.variants import builds_of, slow_except
+from vkbackend.formats.tensor_types import TENSOR_TYPES
 from vkbackend.kernels.rows import copy, output_rows, rms_norm
 from vkbackend.kernels.weights import WEIGHT_TYPES, embed
 
@@ -14,7 +15,9 @@ from vkbackend.kernels.weights import WEIGHT_TYPES, embed
 @pytest.mark.parametrize("kind", slow_except(WEIGHT_TYPES, "Q4_K", "Q6_K"))
 def test_an_embedding_larger_than_a_binding_gives_the_rows_of_gguf(make_rig, kind):
     rig = make_rig(limits={"max_storage_buffer_range": 64 << 10})
-    matrix, weight = rig.matrix(301, 768 if kind.endswith("K") else 608, kind)
+    matrix, weight = rig.matrix(
+        601, 768 if TENSOR_TYPES[kind].block_values > 32 else 576 if kind == "MXFP4" else 608, kind
+    )
     tokens = [77, *(row for part in matrix.parts[-7:] for row in (part.rows[0], part.rows[-1]))]
     g = rig.builder(len(tokens), position=1020)  # across the end of the ring of tokens
     rig.step.set_tokens(1020, tokens)

@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 
 import shape_model
+from tests.reference import ternary
 from tests.support.variants import device_for, tier_of
 from vkalloc import align_up
 from vkbackend.device.device import Device
@@ -19,6 +20,7 @@ from vkbackend.graph.memory import Memory, Placement
 from vkbackend.graph.program import run_once
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.builder import Builder, StepShape
+from vkbackend.kernels.codebooks import CODEBOOK_TYPES, codebook_words
 from vkbackend.kernels.rows import Norm
 from vkbackend.kernels.step import StepView, step_bytes
 from vkbackend.kernels.target import Target
@@ -104,8 +106,24 @@ class Rig:
         weight = self.rng.uniform(0.5, 1.5, width).astype(np.float32)
         return Norm(self.tensor(weight), epsilon), weight
 
-    def matrix(self, rows, width, type_name, partner=None, values=None):
+    def matrix(self, rows, width, type_name, partner=None, values=None, **options):
         """A repacked matrix, random unless `values` are given, and what gguf says that it holds."""
+        stored, weights = self._quantized(rows, width, type_name, values)
+        if type_name in CODEBOOK_TYPES:
+            options["codebook"] = self.raw(codebook_words())
+        matrix = Matrix.new(
+            rows, width, TENSOR_TYPES[type_name], self.target.limits, TENSOR_TYPES.get(partner), **options
+        )
+        g = Builder(self.target, self._state)
+        for part in matrix.parts:
+            repack(g, self.raw(stored[part.rows.start : part.rows.stop]), part, width, 0, len(part.rows))
+        self.run(g)
+        return matrix, weights
+
+    def _quantized(self, rows, width, type_name, values):
+        if type_name == "PTQ1_0":
+            blocks, weights = ternary.quantize(self.normal(rows, width) / 16)
+            return blocks.reshape(rows, -1), weights
         kind = gguf.GGMLQuantizationType[type_name]
         if values is None:
             pool = shape_model.block_pool(kind, 1 / 16, 0)
@@ -113,12 +131,7 @@ class Rig:
         else:
             stored = gguf.quantize(np.asarray(values, np.float32), kind).view(np.uint8)
         stored = stored.reshape(rows, -1)
-        matrix = Matrix.new(rows, width, TENSOR_TYPES[type_name], self.target.limits, TENSOR_TYPES.get(partner))
-        g = Builder(self.target, self._state)
-        for part in matrix.parts:
-            repack(g, self.raw(stored[part.rows.start : part.rows.stop]), part, width, 0, len(part.rows))
-        self.run(g)
-        return matrix, gguf.dequantize(stored, kind).astype(np.float64)
+        return stored, gguf.dequantize(stored, kind).astype(np.float64)
 
     def builder(self, count=1, position=0, segment_tokens=1 << 30, every_row=True):
         """For a step of `count` tokens, which may be padded to more rows."""

@@ -35,8 +35,14 @@ def device_for(variant: str) -> Capabilities:
 
 def skip_where_emulated(variant: str) -> None:
     """A software driver takes 5 to 20 s to compile one matrix kernel, so it runs only a choice of their cases."""
-    if variant.startswith("coopmat") and real_device().kind == "cpu" and not os.environ.get("VKINFER_TEST_ALL"):
-        pytest.skip("slow on emulated matrices; VKINFER_TEST_ALL=1 runs it")
+    if variant.startswith("coopmat"):
+        skip_on_software()
+
+
+def skip_on_software() -> None:
+    """For a case that adds only compile time to what the others show there. A GPU runs it."""
+    if real_device().kind == "cpu" and not os.environ.get("VKINFER_TEST_ALL"):
+        pytest.skip("slow to compile on a software driver; VKINFER_TEST_ALL=1 runs it")
 
 
 def builds_of(*kernels: str) -> list[str]:

@@ -26,7 +26,7 @@ from vkbackend.kernels.attention_route import window_keys
 from vkbackend.kernels.builder import row_bucket
 from vkbackend.kernels.cache import is_quantized
 from vkbackend.kernels.target import Target
-from vkbackend.models import ARCHITECTURES
+from vkbackend.models import ARCHITECTURES, build_model
 from vkbackend.models.hyperparameters import Hyperparameters
 from vkbackend.models.inventory import ContextOptions, Inventory
 
@@ -174,7 +174,7 @@ def plan_with_smaller_blocks(file: GGUFFile, plan: Plan) -> Plan | None:
 def largest_context(file: GGUFFile, plan: Plan) -> int:
     """The largest -c that fits, to a multiple of 256 where it is above that. Zero if none does."""
     limits, placement, store = plan.capabilities.limits, plan.placement, plan.steps.store
-    per_token = sum(cache.format.bytes_per_token for cache in store.caches)
+    per_token = sum(cache.format.bytes_per_token for cache in store.caches if not cache.format.sliding)
     if not per_token:
         return _LARGEST_CONTEXT if plan.fits else 0
     most_bytes = limits.max_memory_allocation_count * min(limits.max_block, store.context.block_size)
@@ -204,8 +204,8 @@ def _imagine_device(settings: Settings) -> Capabilities:
 def _lay_out(file: GGUFFile, settings: Settings, target: Target) -> Plan:
     numbers = Hyperparameters(file.path, file.metadata | parse_overrides(settings.override_kv))
     if numbers.architecture not in ARCHITECTURES:
-        name, known = printable(numbers.architecture, 40), " or ".join(ARCHITECTURES)
-        raise numbers.error(f"has the architecture {name}, which is not supported; use a {known} model")
+        name, known = printable(numbers.architecture, 40), ", ".join(ARCHITECTURES)
+        raise numbers.error(f"has the architecture {name}, which is not supported; use one of {known}")
     trained = numbers.count("context_length")
     capacity = min(trained, _DEFAULT_CONTEXT) if settings.ctx_size is None else settings.ctx_size or trained
     if capacity > _LARGEST_CONTEXT:
@@ -214,9 +214,10 @@ def _lay_out(file: GGUFFile, settings: Settings, target: Target) -> Plan:
         )
     block_size = min(settings.block_size or _DEFAULT_BLOCK_SIZE, target.limits.max_block)
     rope = settings.rope_scaling, settings.rope_scale, settings.rope_freq_base, settings.yarn_orig_ctx
-    context = ContextOptions(capacity, (settings.cache_type_k, settings.cache_type_v), block_size, *rope)
+    batch = min(settings.ubatch_size, capacity)
+    context = ContextOptions(capacity, (settings.cache_type_k, settings.cache_type_v), block_size, *rope, batch)
     store = Inventory(file.tensors, numbers, context, target.limits)
-    model = ARCHITECTURES[numbers.architecture](store)
+    model = build_model(store)
     if settings.n_gpu_layers is not None and settings.n_gpu_layers < len(model.blocks):
         raise Error(
             f"-ngl {settings.n_gpu_layers} would leave some of {len(model.blocks)} layers on the CPU, but every layer "
@@ -224,7 +225,7 @@ def _lay_out(file: GGUFFile, settings: Settings, target: Target) -> Plan:
         )
     for cache in store.caches[:1]:
         window_keys(target, cache.format)  # refuses a window that can't be had, whatever the batch
-    steps = Steps(model, store, target, min(settings.ubatch_size, capacity))
+    steps = Steps(model, store, target, batch)
     try:
         arenas = steps.arena_sizes()
     except LimitError as error:

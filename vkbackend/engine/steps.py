@@ -15,6 +15,7 @@ from vkbackend.kernels.step import step_bytes
 from vkbackend.kernels.target import Target, ceil_power_of_two, floor_power_of_two
 from vkbackend.models.decoder import Block, Decoder
 from vkbackend.models.inventory import Inventory
+from vkbackend.models.layers import SelfAttention
 
 RESULT_RING = 64
 _TRANSFER_BYTES = 32 << 20
@@ -58,10 +59,10 @@ class Steps:
     @cached_property
     def flops_per_token(self) -> tuple[int, int]:
         """For the weights, and for each key attended to."""
-        model, caches = self.model, self.store.caches
-        inner = (m for m in self.store.matrices.values() if m is not model.output and m is not model.token_embd)
-        heads = self.store.numbers.count("attention.head_count")
-        return sum(2 * m.rows * m.width for m in inner), sum(4 * heads * cache.format.head_size for cache in caches)
+        dispatches = self.step(StepShape(), Output.NOTHING).dispatches
+        layers = (mix.heads for mix, _ in self.model.blocks if isinstance(mix, SelfAttention))
+        growing = (layer.heads * layer.cache.format.head_size for layer in layers if not layer.cache.format.sliding)
+        return sum(dispatch.flops for dispatch in dispatches), 4 * sum(growing)
 
     def builder(self, shape: StepShape | None = None) -> Builder:
         return Builder(self.target, self.state, shape)

@@ -58,6 +58,7 @@ TENSOR_TYPES: dict[str, TensorType] = {
         TensorType(39, "MXFP4", 32, 17),
         TensorType(40, "NVFP4", 64, 36),
         TensorType(41, "Q1_0", 128, 18),
+        TensorType(143, "PTQ1_0", 128, 28),  # of PrismML's fork
     )
 }
 TENSOR_TYPES_BY_ID: dict[int, TensorType] = {kind.id: kind for kind in TENSOR_TYPES.values()}

@@ -31,6 +31,11 @@ class Attention(NamedTuple):
     """Of each query head and each key head."""
     gated: bool = False
     """Whether each query head is followed by a gate of its size."""
+    scale: float | None = None
+    """Of the scores; by default 1 / √(head size)."""
+    value_norm: bool = False
+    only_queries: bool = False
+    """Whether the cache is an earlier layer's, which has written it."""
 
     @property
     def group_heads(self) -> int:
@@ -39,7 +44,9 @@ class Attention(NamedTuple):
 
 def attention(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
     route = choose_route(g.target, layer.cache.format, layer.group_heads, qkv.tensor.rows)
-    splits = choose_splits(g.target, route, qkv.tensor.rows, g.shape.depth)
+    splits = choose_splits(
+        g.target, route, qkv.tensor.rows, min(g.shape.depth, layer.cache.format.ring or g.shape.depth)
+    )
     queries = write_inputs(g, qkv, layer)
     partials = _attend(g, queries, layer, route, splits)
     g.kv_splits = splits
@@ -66,6 +73,9 @@ def write_inputs(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
         HALF_QUERIES=route.on_matrix_cores,
         K_ROTATION=format.rotations[0],
         V_ROTATION=format.rotations[1],
+        RING=format.ring,
+        VALUE_NORM=layer.value_norm,
+        ONLY_QUERIES=layer.only_queries,
     )
     tensors = {"projected": qkv.tensor, "turns": rope.turns, "queries": queries}
     if norms:
@@ -75,14 +85,20 @@ def write_inputs(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
         "columns": tuple(column // 8 for column in qkv.columns),
         "query_stride": octets * (2 if layer.gated else 1),
         "query_rows": route.query_rows,
-        "query_scale": math.log2(math.e) / math.sqrt(format.head_size),
+        "query_scale": math.log2(math.e) * (layer.scale or format.head_size**-0.5),
         "rope_magnitude": rope.magnitude,
         "epsilon": norms[0].epsilon if norms else 0.0,
     }
-    for segment in layer.cache.segments[g.shape.segments[0] : g.shape.segments[1] + 1]:
+    segments, written = layer.cache.segments, g.shape.written
+    if layer.only_queries:
+        segments = segments[:1]
+    elif not format.ring:
+        segments = segments[written.start // segments[0].end : ceil_div(written.stop, segments[0].end)]
+    heads = layer.heads + (0 if layer.only_queries else 2 * format.kv_heads)
+    for segment in segments:
         g.add(
             pipeline,
-            (ceil_div(layer.heads + 2 * format.kv_heads, threads // octets), tokens),
+            (ceil_div(heads, threads // octets), tokens),
             tensors | {"keys": segment.keys, "values": segment.values},
             parameters | {"segment_start": segment.start, "segment_tokens": segment.keys.rows},
             bytes=qkv.tensor.size + queries.size,

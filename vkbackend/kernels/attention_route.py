@@ -67,7 +67,7 @@ def choose_route(target: Target, format: CacheFormat, group_heads: int, tokens: 
 
 def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, window: int) -> Route:
     read, rows = format.expanded if window else format, tokens * group_heads
-    constants = read.constants() | {"GROUP_HEADS": group_heads}
+    constants = read.constants() | {"GROUP_HEADS": group_heads, "SLIDING": format.sliding, "RING": format.ring or 1}
     decoding = tokens <= MATVEC_ROWS
 
     pipeline = None

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 from vkbackend.device.capabilities import Tier
 from vkbackend.device.runtime import Pipeline
 from vkbackend.device.spirv import Shader
+from vkbackend.formats.tensor_types import FLOAT_TYPES, TENSOR_TYPES
 from vkbackend.graph.dispatch import Dispatch
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.target import Target, ceil_power_of_two
 
 MATVEC_ROWS = 8
 """Up to this many rows, reading the weights is the whole cost of a product."""
+COMMON_TYPES = (*FLOAT_TYPES, "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+"""The weight types in a kernel's smaller build, which a driver compiles faster."""
+_COMMON_TYPE_IDS = {TENSOR_TYPES[name].id for name in COMMON_TYPES}
 
 
 class StepShape(NamedTuple):
@@ -22,8 +26,8 @@ class StepShape(NamedTuple):
     rows: int = 1
     depth: int = 1
     """No key lies at or past this position."""
-    segments: tuple[int, int] = (0, 0)
-    """The first and last cache segments that the step writes."""
+    written: range = range(1)
+    """The positions that the step writes, widened to whole segments."""
     every_row: bool = False
     """Whether the output of every row is wanted, or only of the last."""
 
@@ -33,8 +37,8 @@ class StepShape(NamedTuple):
         depth = max(256, ceil_power_of_two(end))
         if depth >= 1024 and end <= depth * 3 // 4:
             depth = depth * 3 // 4
-        segments = position // segment_tokens, (end - 1) // segment_tokens
-        return cls(row_bucket(count), depth, segments, every_row)
+        written = range(position - position % segment_tokens, end + -end % segment_tokens)
+        return cls(row_bucket(count), depth, written, every_row)
 
 
 def row_bucket(count: int) -> int:
@@ -54,7 +58,9 @@ def make_pipeline(target: Target, kernel: str, threads: int, **constants: int) -
     m, n, k = device.matrix_shape or (0, 0, 0)
     if target.tier == Tier.COOPMAT and device.has_matrix_conversions and n == k:
         variants.append("coopmat2")
-    shader = next(found for variant in reversed(variants) if (found := load_shader(kernel, variant)))
+    common = all(value in _COMMON_TYPE_IDS for name, value in constants.items() if name.startswith("TYPE"))
+    builds = (variant if common else f"{variant}.all" for variant in reversed(variants))
+    shader = next(found for build in builds if (found := load_shader(kernel, build)))
     facts = {"THREADS": threads, "SUBGROUP": target.subgroup, "MATRIX_M": m, "MATRIX_N": n, "MATRIX_K": k}
     used = {name: value for name, value in facts.items() if name in shader.constant_ids}
     return Pipeline(shader, tuple((name, int(value)) for name, value in (used | constants).items()))

@@ -22,6 +22,10 @@ class CacheFormat(NamedTuple):
     head_size: int
     types: tuple[str, str]
     """Of the keys and of the values."""
+    sliding: int = 0
+    """How many keys a token sees, its own included; zero for all."""
+    ring: int = 0
+    """The slots that a sliding layer's keys take in turn: enough for what a batch sees, and the batch."""
 
     def token_bytes(self, cache_type: str) -> int:
         scales = 4 * ceil_div(self.head_size, 64) if is_quantized(cache_type) else 0
@@ -69,7 +73,7 @@ class LayerCache(NamedTuple):
     @classmethod
     def new(cls, format: CacheFormat, capacity: int, segment_tokens: int) -> LayerCache:
         widths = [format.token_bytes(kind) for kind in format.types]
-        segments = []
+        segments, capacity = [], min(capacity, format.ring or capacity)
         for start in range(0, capacity, segment_tokens):
             keys, values = (Tensor.new(Role.CACHE, min(segment_tokens, capacity - start), w, 1) for w in widths)
             segments.append(Segment(start, keys, values))

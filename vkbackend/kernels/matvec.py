@@ -20,8 +20,10 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     shared_bytes = target.limits.max_compute_shared_memory_size
     floats = any(part.type.name in FLOAT_TYPES for part in product.parts)
     integer = target.tier >= Tier.SUBGROUP and target.capabilities.fast_integer_dot and not floats
-    threads, rows = target.threads(tuning.matvec_threads), sum(product.output_rows)
-    sums = x.rows * (2 if product.gated else 1)
+    # Each choice of an expert is a product of its own, for one token.
+    tokens, choices = (1, y.rows) if product.routing else (x.rows, 1)
+    threads, rows = target.threads(tuning.matvec_threads), choices * sum(product.output_rows)
+    sums = tokens * (2 if product.gated else 1)
     while 16 * sums * threads > shared_bytes * min(4, max(1, target.subgroup // BAND)) and threads > target.threads(1):
         threads //= 2
     resident = target.capabilities.cores * tuning.matvec_threads_per_core
@@ -31,7 +33,7 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     lanes = min(threads // BAND, floor_power_of_two(resident // rows), ceil_power_of_two(units // run))
     lanes = max(lanes, min(4, threads // BAND, floor_power_of_two(units // run)))
 
-    unit_bytes = x.rows * (80 if integer else 128)
+    unit_bytes = tokens * (80 if integer else 128)
     sums_bytes = 8 * sums * threads // max(1, min(target.subgroup // BAND, lanes))
     room = (shared_bytes - sums_bytes - 4 * threads - 64) // unit_bytes - 2
     while room < units and lanes * run > max(room, 1):
@@ -39,13 +41,16 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     chunk = units if units <= room else max(1, room // (lanes * run)) * lanes * run
 
     passes = [ceil_div(count * lanes, threads) for count in product.output_rows]
-    each = min(ceil_div(sum(passes) * threads, resident), max(1, _MOST_SWEEPS // ceil_div(units, lanes * run)))
+    each = min(
+        ceil_div(choices * sum(passes) * threads, resident), max(1, _MOST_SWEEPS // ceil_div(units, lanes * run))
+    )
     groups = [ceil_div(count, each) for count in passes]
-    tiles = {"TOKENS": x.rows, "LANES": lanes, "RUN": run, "CHUNK": chunk, "NORM": bool(norm), "INTEGER": integer}
+    tiles = {"TOKENS": tokens, "LANES": lanes, "RUN": run, "CHUNK": chunk, "NORM": bool(norm), "INTEGER": integer}
     g.add(
         make_pipeline(target, "matvec", threads, **product.constants(x.width), **tiles),
-        (sum(groups),),
+        (sum(groups), choices),
         product.tensors() | {"x": x, "y": y, "norm": norm.weight if norm else None},
-        product.parameters(y, groups) | {"epsilon": norm.epsilon if norm else 0.0},
+        product.parameters(y, groups)
+        | {"epsilon": norm.epsilon if norm else 0.0, "choices_for_each_x": y.rows // x.rows},
         **product.work(x),
     )

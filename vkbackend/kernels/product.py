@@ -10,8 +10,9 @@ from vkbackend.kernels.builder import MATVEC_ROWS, Builder
 from vkbackend.kernels.matmul import matmul
 from vkbackend.kernels.matvec import matvec
 from vkbackend.kernels.product_shape import Product
-from vkbackend.kernels.rows import Norm, rms_norm
-from vkbackend.kernels.weights import Matrix
+from vkbackend.kernels.rotation import Rotation, rotate
+from vkbackend.kernels.rows import Norm, as_operand, rms_norm
+from vkbackend.kernels.weights import Matrix, Part
 
 _MATRICES_AT_ONCE = 4
 
@@ -26,41 +27,62 @@ class Projection(NamedTuple):
 def project(g: Builder, x: Tensor, *matrices: Matrix, norm: Norm | None = None) -> Projection:
     *columns, width = accumulate((matrix.columns for matrix in matrices), initial=0)
     y = g.temporary(x.rows, width)
-    _run(g, x, y, _side_by_side(x, matrices, columns, add=False), norm)
+    for rotation in dict.fromkeys(matrix.rotation for matrix in matrices):
+        placed = [
+            (matrix, column) for matrix, column in zip(matrices, columns, strict=True) if matrix.rotation == rotation
+        ]
+        products = _side_by_side(x, placed, add=False)
+        multiply(g, x, y, products, norm, rotation, fills_y=len(products) == 1 and len(placed) == len(matrices))
     return Projection(y, tuple(columns))
 
 
 def add_linear(g: Builder, residual: Tensor, x: Tensor, matrix: Matrix) -> None:
     """residual += x Wᵀ"""
-    _run(g, x, residual, _side_by_side(x, [matrix], [0], add=True), None)
+    products = _side_by_side(x, [(matrix, 0)], add=True)
+    multiply(g, x, residual, products, None, matrix.rotation, fills_y=len(products) == 1)
 
 
-def swiglu(g: Builder, x: Tensor, gate: Matrix, up: Matrix, *, norm: Norm | None = None) -> Tensor:
+def swiglu(g: Builder, x: Tensor, gate: Matrix, up: Matrix, *, norm: Norm | None = None, gelu: bool = False) -> Tensor:
     y, pairs = g.operand(x.rows, gate.columns), zip(gate.parts, up.parts, strict=True)
-    _run(g, x, y, [Product(pair, (pair[0].rows.start,), gated=True) for pair in pairs], norm)
+    multiply(
+        g, x, y, [Product(pair, (pair[0].rows.start,), gated=True, gelu=gelu) for pair in pairs], norm, gate.rotation
+    )
     return y
 
 
-def _side_by_side(x: Tensor, matrices: Sequence[Matrix], columns: Sequence[int], *, add: bool) -> list[Product]:
-    # Beside floats, quantized weights would lose the integer path for a few tokens.
-    kinds: dict[bool, list[tuple[int, int]]] = {}
-    for index, matrix in enumerate(matrices):
-        apart = x.rows <= MATVEC_ROWS and matrix.parts[0].type.name in FLOAT_TYPES
-        kinds.setdefault(apart, []).extend((index, number) for number in range(len(matrix.parts)))
-    products = []
-    for members in kinds.values():
-        for first in range(0, len(members), _MATRICES_AT_ONCE):
-            chosen = [(matrices[i].parts[n], columns[i]) for i, n in members[first : first + _MATRICES_AT_ONCE]]
-            starts = tuple(column + part.rows.start for part, column in chosen)
-            products.append(Product(tuple(part for part, _ in chosen), starts, add=add))
-    return products
-
-
-def _run(g: Builder, x: Tensor, y: Tensor, products: Sequence[Product], norm: Norm | None) -> None:
-    if x.rows <= MATVEC_ROWS:
+def multiply(
+    g: Builder,
+    x: Tensor,
+    y: Tensor,
+    products: Sequence[Product],
+    norm: Norm | None,
+    rotation: Rotation | None = None,
+    *,
+    fills_y: bool = False,
+) -> None:
+    """`fills_y` says that one product writes all of y."""
+    if rotation:
+        x, norm = rotate(g, x, rotation, norm), None
+    routing = products[0].routing
+    batched = routing.tile_tokens if routing else x.rows > MATVEC_ROWS
+    if not batched:
         for product in products:
             matvec(g, x, y, product, norm)
     else:
-        x = rms_norm(g, x, norm) if norm else x
+        x = rms_norm(g, x, norm) if norm else as_operand(g, x)
         for product in products:
-            matmul(g, x, y, product, may_split=len(products) == 1)
+            matmul(g, x, y, product, may_split=fills_y)
+
+
+def _side_by_side(x: Tensor, placed: Sequence[tuple[Matrix, int]], *, add: bool) -> list[Product]:
+    # Beside floats, quantized weights would lose the integer path for a few tokens.
+    kinds: dict[bool, list[tuple[Part, int]]] = {}
+    for matrix, column in placed:
+        apart = x.rows <= MATVEC_ROWS and matrix.parts[0].type.name in FLOAT_TYPES
+        kinds.setdefault(apart, []).extend((part, column + part.rows.start) for part in matrix.parts)
+    products = []
+    for members in kinds.values():
+        for first in range(0, len(members), _MATRICES_AT_ONCE):
+            parts, starts = zip(*members[first : first + _MATRICES_AT_ONCE], strict=True)
+            products.append(Product(parts, starts, add=add))
+    return products

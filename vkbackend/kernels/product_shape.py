@@ -8,27 +8,57 @@ from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.weights import UNIT, Part
 
 
+class Routing(NamedTuple):
+    """For parts that hold experts."""
+
+    table: Tensor
+    """The choices for a few tokens; for a batch, the tiles and slots that they are grouped in."""
+    expert_rows: int
+    output_rows: int
+    """Half of `expert_rows` where an expert holds both of a gated pair."""
+    choices: int
+    tile_tokens: int = 0
+
+
 class Product(NamedTuple):
     parts: Sequence[Part]
     columns: Sequence[int]
     """Where each output starts in a row of y. A gated pair has one output."""
     gated: bool = False
     add: bool = False
+    gelu: bool = False
+    routing: Routing | None = None
 
     @property
     def output_rows(self) -> list[int]:
+        if self.routing:
+            return [self.routing.output_rows]
         return [part.tensor.rows for part in self.parts[: len(self.columns)]]
 
     def constants(self, width: int) -> dict[str, int]:
         types = {f"TYPE{index}": part.type.id for index, part in enumerate(self.parts)}
-        return {"UNITS": width // UNIT, "MATRICES": len(self.parts), "GATED": self.gated, "ADD": self.add, **types}
+        return {"UNITS": width // UNIT, "MATRICES": len(self.parts), "GATED": self.gated, "ADD": self.add, **types} | {
+            "GELU_GATE": self.gelu,
+            "ROUTED": bool(self.routing),
+        }
 
     def tensors(self) -> dict[str, Tensor | None]:
-        return {f"w{index}": part.tensor for index, part in enumerate(self.parts)}
+        codebook = next((part.codebook for part in self.parts if part.codebook), None)
+        weights = {f"w{index}": part.tensor for index, part in enumerate(self.parts)}
+        return {"w3": self.routing.table if self.routing else None, "codebook": codebook, **weights}
 
     def parameters(self, y: Tensor, groups: Iterable[int]) -> dict[str, Any]:
         """`groups` has the workgroups that each output gets."""
-        return {
+        experts = {}
+        if routing := self.routing:
+            held = self.parts[0].rows
+            experts = {
+                "first_expert": held.start // routing.expert_rows,
+                "experts": len(held) // routing.expert_rows,
+                "expert_rows": routing.expert_rows,
+                "partner_row": routing.expert_rows - routing.output_rows,
+            }
+        return experts | {
             "y_stride": y.width,
             "rows": _four(self.output_rows),
             "columns": _four(self.columns),
@@ -36,11 +66,16 @@ class Product(NamedTuple):
         }
 
     def work(self, x: Tensor) -> dict[str, Any]:
-        rows = sum(part.tensor.rows for part in self.parts)
+        rows, tokens = sum(part.tensor.rows for part in self.parts), x.rows
+        sizes = [part.tensor.size for part in self.parts]
+        if routing := self.routing:
+            rows, tokens = routing.output_rows * len(self.parts), routing.choices
+            read = routing.output_rows * min(tokens, len(self.parts[0].rows) // routing.expert_rows)
+            sizes = [read * part.tensor.row_bytes for part in self.parts]
         types = "+".join(dict.fromkeys(part.type.name for part in self.parts))
         return {
-            "bytes": sum(part.tensor.size for part in self.parts),
-            "flops": 2 * x.rows * x.width * rows,
+            "bytes": sum(sizes),
+            "flops": 2 * tokens * x.width * rows,
             "detail": f"{rows}x{x.width} {types}",
         }
 

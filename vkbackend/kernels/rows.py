@@ -1,10 +1,12 @@
-"""Kernels that move or normalise whole rows."""
+"""Kernels that move, normalise or map whole rows."""
 
 from typing import NamedTuple
 
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder, make_pipeline
 from vkbackend.kernels.target import ceil_div, ceil_power_of_two
+
+_COPY, _ADD_OTHER, _GELU_TIMES_OTHER, _SOFT_CAP = range(4)
 
 
 class Norm(NamedTuple):
@@ -40,12 +42,56 @@ def output_rows(g: Builder, x: Tensor) -> Tensor:
 
 
 def rms_norm(g: Builder, x: Tensor, norm: Norm) -> Tensor:
-    y, threads = g.operand(x.rows, x.width), g.target.threads(min(256, ceil_power_of_two(x.width // 8)))
+    y = g.operand(x.rows, x.width)
+    _normalise(g, x, norm, {"y": y}, HALF_OUTPUT=y.item_bytes == 2)
+    return y
+
+
+def add_normalised(g: Builder, residual: Tensor, x: Tensor, norm: Norm, factor: Tensor | None = None) -> None:
+    """residual = (residual + norm(x)) × factor"""
+    _normalise(g, x, norm, {"y": residual, "factor": factor}, ADD=True, FACTOR=bool(factor))
+
+
+def as_operand(g: Builder, x: Tensor) -> Tensor:
+    y = g.operand(x.rows, x.width)
+    return x if x.item_bytes == y.item_bytes else _elementwise(g, _COPY, x, y)
+
+
+def add_bias(g: Builder, x: Tensor, bias: Tensor) -> Tensor:
+    return _elementwise(g, _ADD_OTHER, x, g.temporary(x.rows, x.width), bias)
+
+
+def gelu_times(g: Builder, x: Tensor, other: Tensor, column: int) -> Tensor:
+    """gelu(x) times as many columns of `other`, from `column` on."""
+    y = g.operand(x.rows, x.width)
+    return _elementwise(g, _GELU_TIMES_OTHER, x, y, other, other_stride=other.width // 8, other_column=column // 8)
+
+
+def soft_cap(g: Builder, x: Tensor, cap: float) -> Tensor:
+    """cap × tanh(x / cap)"""
+    return _elementwise(g, _SOFT_CAP, x, g.temporary(x.rows, x.width), cap=cap)
+
+
+def _normalise(g: Builder, x: Tensor, norm: Norm, tensors: dict[str, Tensor | None], **constants: int) -> None:
+    threads = g.target.threads(min(256, ceil_power_of_two(x.width // 8)))
     g.add(
-        make_pipeline(g.target, "rms_norm", threads, HALF_OUTPUT=y.item_bytes == 2),
+        make_pipeline(g.target, "rms_norm", threads, **constants),
         (x.rows,),
-        {"x": x, "weight": norm.weight, "y": y},
+        tensors | {"x": x, "weight": norm.weight},
         {"octets": x.width // 8, "epsilon": norm.epsilon},
+        bytes=2 * x.size,
+    )
+
+
+def _elementwise(
+    g: Builder, operation: int, x: Tensor, y: Tensor, other: Tensor | None = None, **parameters: float
+) -> Tensor:
+    threads = g.target.threads(128)
+    g.add(
+        make_pipeline(g.target, "elementwise", threads, OPERATION=operation, HALF_OUTPUT=y.item_bytes == 2),
+        (ceil_div(x.width // 8, threads), x.rows),
+        {"x": x, "other": other, "y": y},
+        parameters | {"octets": x.width // 8},
         bytes=x.size + y.size,
     )
     return y

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vkalloc import Limits, align_up, split_rows
-from vkbackend.formats.tensor_types import FLOAT_TYPES, TensorType
+from vkbackend.formats.tensor_types import TensorType
 from vkbackend.graph.tensor import Role, Tensor
-from vkbackend.kernels.builder import Builder, make_pipeline
+from vkbackend.kernels.builder import COMMON_TYPES, Builder, make_pipeline
+from vkbackend.kernels.codebooks import CODEBOOK_TYPES
+from vkbackend.kernels.rotation import Rotation, rotate
 from vkbackend.kernels.target import ceil_div
 
-WEIGHT_TYPES = (*FLOAT_TYPES, "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+WEIGHT_TYPES = (*COMMON_TYPES, "Q4_1", "Q5_1", "Q2_K", "Q3_K", *CODEBOOK_TYPES, "TQ1_0", "TQ2_0", "PTQ1_0")
 UNIT = 32
 """The values of a row that are decoded together."""
 BAND = 8
@@ -23,25 +25,44 @@ class Part(NamedTuple):
     rows: range
     tensor: Tensor
     type: TensorType
+    codebook: Tensor | None = None
 
 
 class Matrix(NamedTuple):
     rows: int
     width: int
     parts: list[Part]
+    rotation: Rotation | None = None
 
     @classmethod
-    def new(cls, rows: int, width: int, kind: TensorType, limits: Limits, partner: TensorType | None = None) -> Matrix:
+    def new(
+        cls,
+        rows: int,
+        width: int,
+        kind: TensorType,
+        limits: Limits,
+        partner: TensorType | None = None,
+        *,
+        codebook: Tensor | None = None,
+        unsplit_rows: int = ROW_MULTIPLE,
+    ) -> Matrix:
         """Two matrices that name each other's type as `partner` split at the same rows."""
         row_bytes = kind.row_bytes(width)
-        spans = split_rows(rows, max(row_bytes, (partner or kind).row_bytes(width)), limits, ROW_MULTIPLE)
+        spans = split_rows(rows, max(row_bytes, (partner or kind).row_bytes(width)), limits, unsplit_rows)
         tensors = (Tensor.new(Role.WEIGHTS, align_up(len(span), ROW_MULTIPLE), row_bytes, 1) for span in spans)
-        return cls(rows, width, [Part(span, tensor, kind) for span, tensor in zip(spans, tensors, strict=True)])
+        return cls(
+            rows, width, [Part(span, tensor, kind, codebook) for span, tensor in zip(spans, tensors, strict=True)]
+        )
 
     @property
     def columns(self) -> int:
         """What its product takes in an output row."""
         return align_up(self.rows, ROW_MULTIPLE)
+
+
+def width_multiple(kind: TensorType) -> int:
+    """A band's plane of one-byte factors fills 16-byte words only for pairs of units."""
+    return UNIT * (2 if kind.block_bytes % 2 else 1)
 
 
 def repack(g: Builder, source: Tensor, part: Part, width: int, first_row: int, rows: int) -> None:
@@ -56,14 +77,14 @@ def repack(g: Builder, source: Tensor, part: Part, width: int, first_row: int, r
     )
 
 
-def embed(g: Builder, matrix: Matrix) -> Tensor:
+def embed(g: Builder, matrix: Matrix, scale: float = 1.0) -> Tensor:
     y, threads, units = g.temporary(g.shape.rows, matrix.width), g.target.threads(64), matrix.width // UNIT
     for part in matrix.parts:
         g.add(
             make_pipeline(g.target, "embed", threads, UNITS=units, TYPE0=part.type.id),
             (ceil_div(units, threads), y.rows),
-            {"w0": part.tensor, "y": y},
-            {"first_row": part.rows.start, "rows": len(part.rows)},
+            {"w0": part.tensor, "codebook": part.codebook, "y": y},
+            {"first_row": part.rows.start, "rows": len(part.rows), "scale": scale},
             bytes=y.size,
         )
-    return y
+    return rotate(g, y, matrix.rotation, inverse=True) if matrix.rotation else y

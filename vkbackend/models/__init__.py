@@ -3,8 +3,28 @@
 from collections.abc import Callable
 
 from vkbackend.models.decoder import Decoder
+from vkbackend.models.gemma3 import gemma3
+from vkbackend.models.gemma4 import Gemma4
 from vkbackend.models.inventory import Inventory
 from vkbackend.models.llama import llama
-from vkbackend.models.qwen35 import qwen35
+from vkbackend.models.qwen import qwen2, qwen3, qwen3moe
+from vkbackend.models.qwen35 import qwen35, qwen35moe
 
-ARCHITECTURES: dict[str, Callable[[Inventory], Decoder]] = {"llama": llama, "qwen35": qwen35}
+ARCHITECTURES: dict[str, Callable[[Inventory], Decoder]] = {
+    "llama": llama,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3moe": qwen3moe,
+    "qwen35": qwen35,
+    "qwen35moe": qwen35moe,
+    "gemma3": gemma3,
+    "gemma4": Gemma4,
+}
+
+
+def build_model(store: Inventory) -> Decoder:
+    """Refuses a file that holds anything which the model would leave out."""
+    model = ARCHITECTURES[store.numbers.architecture](store)
+    store.numbers.require_all_honoured()
+    store.require_all_used()
+    return model

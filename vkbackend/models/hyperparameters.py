@@ -5,8 +5,42 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vkbackend.errors import Error
 from vkbackend.formats.messages import printable
+
+# Keys that change a result, and the values at which they don't. A model that reads one honours it.
+_NEUTRAL_VALUES = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (0, 1),
+    "attention.scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attention.sliding_window": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_beta_fast": (32,),
+    "rope.scaling.yarn_beta_slow": (1,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "router_logit_softcapping": (0,),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
+    "use_parallel_residual": (False,),
+}
 
 
 class Hyperparameters:
@@ -15,12 +49,20 @@ class Hyperparameters:
     def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
         self.path, self.metadata = path, metadata
         self.architecture = str(metadata.get("general.architecture", "unnamed"))
+        self._read: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self.metadata.get(f"{self.architecture}.{key}", default)
+        self._read.add(key)
+        value = self.metadata.get(f"{self.architecture}.{key}", default)
+        return value.tolist() if isinstance(value, np.ndarray) else value
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1, layer: int = 0
+    ) -> int:
+        """The file may give one number for all layers, or a list with one for each."""
         value = self.get(key, default)
+        if isinstance(value, list) and layer < len(value):
+            value = int(value[layer]) if isinstance(value[layer], bool) else value[layer]
         if type(value) is not int or not least <= value <= most:
             raise self._wrong(key, value, f"a whole number from {least} to {most:,}", "int")
         return value
@@ -37,6 +79,15 @@ class Hyperparameters:
     def require(self, condition: bool, what: str) -> None:
         if not condition:
             raise self.error(f"has {what}, which is not supported; use another model")
+
+    def require_all_honoured(self) -> None:
+        for key in sorted(_NEUTRAL_VALUES.keys() - self._read):
+            value = self.get(key, _NEUTRAL_VALUES[key][0])
+            if any(item not in _NEUTRAL_VALUES[key] for item in (value if isinstance(value, list) else [value])):
+                raise self.error(
+                    f"has {self.architecture}.{key} = {printable(value, 40)}, which would change the result but is not "
+                    "implemented; use another model, or neutralise the key with --override-kv"
+                )
 
     def _wrong(self, key: str, value: Any, expected: str, override_type: str) -> Error:
         name = f"{self.architecture}.{key}"

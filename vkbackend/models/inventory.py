@@ -1,6 +1,8 @@
 """All that a model keeps on the device, declared from the header alone, and where each weight's bytes come from."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +10,20 @@ from numpy.typing import NDArray
 
 from vkalloc import Limits, align_up
 from vkbackend.formats.gguf_file import GGUFFile, TensorInfo
-from vkbackend.formats.tensor_types import FLOAT_TYPES
+from vkbackend.formats.messages import printable
+from vkbackend.formats.tensor_types import FLOAT_TYPES, TensorType
 from vkbackend.graph.tensor import Buffer, Role, Tensor
 from vkbackend.kernels.cache import CacheFormat, LayerCache
+from vkbackend.kernels.codebooks import CODEBOOK_TYPES, CODEBOOK_WORDS, codebook_words
+from vkbackend.kernels.rotation import Rotation
 from vkbackend.kernels.rows import Norm
-from vkbackend.kernels.weights import UNIT, WEIGHT_TYPES, Matrix
+from vkbackend.kernels.target import ceil_power_of_two
+from vkbackend.kernels.weights import ROW_MULTIPLE, WEIGHT_TYPES, Matrix, width_multiple
 from vkbackend.models.hyperparameters import Hyperparameters
+from vkbackend.models.rotations import Rotations
+
+# Ages in a ring are compared as floats.
+_LONGEST_WINDOW = 1 << 22
 
 
 class ContextOptions(NamedTuple):
@@ -24,6 +34,7 @@ class ContextOptions(NamedTuple):
     rope_scale: float | None = None
     rope_freq_base: float | None = None
     yarn_orig_ctx: int | None = None
+    batch_tokens: int = 1
 
 
 class Inventory:
@@ -36,12 +47,17 @@ class Inventory:
         self.tables: list[tuple[Tensor, Callable[[GGUFFile], NDArray[Any]]]] = []
         self.caches: list[LayerCache] = []
         self.states: list[Tensor] = []
-        self.segment_tokens = context.capacity
+        self.segment_tokens = ceil_power_of_two(context.capacity)
+        """The least of any cache's, which divides all the others."""
+        self.rotations = Rotations(numbers)
+        self._signs: dict[int, Tensor] = {}
+        self._unused = set(tensors)
 
     def info(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> TensorInfo:
         if name not in self.tensors:
             raise self.numbers.error(f"lacks the tensor {name}; download it again, or use another conversion")
         info = self.tensors[name]
+        self._unused.discard(name)
         if info.shape != shape:
             raise self.numbers.error(
                 f"has {name} of shape {info.shape}, where its metadata implies {shape}; "
@@ -53,15 +69,39 @@ class Inventory:
             )
         return info
 
-    def matrix(self, name: str, rows: int, width: int, partner: str | None = None) -> Matrix:
-        """A matrix and its `partner` split at the same rows."""
-        info = self.info(name, rows, width, types=WEIGHT_TYPES)
-        self.numbers.require(width % UNIT == 0, f"rows of {width} values in {name}, not a multiple of {UNIT}")
+    def matrix(self, name: str, *shape: int, partner: TensorType | None = None) -> Matrix:
+        """Three dimensions are experts, which split only between one another."""
+        info, width = self.info(name, *shape, types=WEIGHT_TYPES), shape[-1]
+        multiple = width_multiple(info.type)
+        self.numbers.require(width % multiple == 0, f"rows of {width} values in {name}, not a multiple of {multiple}")
         if info not in self.matrices:
-            other = self.info(partner, rows, width, types=WEIGHT_TYPES).type if partner else None
-            self.matrices[info] = Matrix.new(rows, width, info.type, self._limits, other)
-            self.buffers += [part.tensor.buffer for part in self.matrices[info].parts]
+            codebook = self._codebook if info.type.name in CODEBOOK_TYPES else None
+            unsplit = shape[1] if len(shape) == 3 else ROW_MULTIPLE
+            matrix = Matrix.new(
+                prod(shape[:-1]), width, info.type, self._limits, partner, codebook=codebook, unsplit_rows=unsplit
+            )
+            self.matrices[info] = matrix._replace(
+                rotation=self._rotation(width) if name in self.rotations.names else None
+            )
+            self.buffers += [part.tensor.buffer for part in matrix.parts]
         return self.matrices[info]
+
+    def pair(self, gate: str, up: str, *shape: int) -> tuple[Matrix, Matrix]:
+        """Two matrices that one kernel reads together, so they split at the same rows."""
+        gate_type, up_type = (self.info(name, *shape, types=WEIGHT_TYPES).type for name in (gate, up))
+        self.numbers.require(len({gate, up} & self.rotations.names) != 1, f"only one of {gate} and {up} rotated")
+        return self.matrix(gate, *shape, partner=up_type), self.matrix(up, *shape, partner=gate_type)
+
+    def ignore(self, *prefixes: str) -> None:
+        """For tensors that a file may hold, but that rightly take no part in the result."""
+        self._unused -= {name for name in self._unused if name.startswith(prefixes)}
+
+    def require_all_used(self) -> None:
+        if self._unused:
+            raise self.numbers.error(
+                f"has the tensor {printable(min(self._unused))}, which a {self.numbers.architecture} model doesn't use "
+                "here, so the result would be wrong; use another model or conversion"
+            )
 
     def table(self, words: int, compute: Callable[[GGUFFile], NDArray[Any]]) -> Tensor:
         """32-bit values that are computed when the model loads."""
@@ -71,16 +111,20 @@ class Inventory:
 
     def floats(self, *infos: TensorInfo) -> Tensor:
         """These tensors as f32, one after another."""
-        words = sum(int(np.prod(info.shape)) for info in infos)
+        words = sum(prod(info.shape) for info in infos)
         return self.table(words, lambda file: np.concatenate([file.read_floats(info).ravel() for info in infos]))
 
     def norm(self, name: str, width: int) -> Norm:
         return Norm(self.floats(self.info(name, width)), self.numbers.number("attention.layer_norm_rms_epsilon"))
 
-    def cache(self, kv_heads: int, head_size: int) -> LayerCache:
-        format = CacheFormat(kv_heads, head_size, self.context.cache_types)
-        self.segment_tokens = format.segment_tokens(self._limits, self.context.block_size)
-        cache = LayerCache.new(format, self.context.capacity, self.segment_tokens)
+    def cache(self, kv_heads: int, head_size: int, sliding: int = 0) -> LayerCache:
+        format, capacity = CacheFormat(kv_heads, head_size, self.context.cache_types), self.context.capacity
+        if 0 < sliding < capacity:
+            self.numbers.require(sliding <= _LONGEST_WINDOW, f"a sliding window of {sliding} tokens")
+            format = format._replace(sliding=sliding, ring=align_up(sliding + self.context.batch_tokens, 64))
+        segment_tokens = format.segment_tokens(self._limits, self.context.block_size)
+        self.segment_tokens = min(self.segment_tokens, segment_tokens)
+        cache = LayerCache.new(format, capacity, segment_tokens)
         self.caches.append(cache)
         self.buffers += [side.buffer for segment in cache.segments for side in (segment.keys, segment.values)]
         return cache
@@ -89,6 +133,16 @@ class Inventory:
         """Recurrent state in f32."""
         self.states.append(self._keep(Tensor.new(Role.CACHE, rows, width)))
         return self.states[-1]
+
+    @cached_property
+    def _codebook(self) -> Tensor:
+        return self.table(CODEBOOK_WORDS, lambda _: codebook_words())
+
+    def _rotation(self, width: int) -> Rotation:
+        if width not in self._signs:
+            signs = self.rotations.signs(width)
+            self._signs[width] = self.table(width, lambda _: signs)
+        return Rotation(self._signs[width], self.rotations.block)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self._limits.check_binding(tensor.size, "a layer's vector or state")

@@ -1,21 +1,26 @@
 """Layers that architectures share. Each declares its weights, and adds its result to the residual stream."""
 
+from typing import NamedTuple
+
 from vkbackend.errors import Error
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.attention import Attention, Rope, attention
 from vkbackend.kernels.builder import Builder
-from vkbackend.kernels.cache import is_quantized
+from vkbackend.kernels.cache import LayerCache, is_quantized
 from vkbackend.kernels.product import add_linear, project, swiglu
+from vkbackend.kernels.rows import Norm, add_bias, add_normalised
+from vkbackend.kernels.weights import Matrix
 from vkbackend.models.inventory import Inventory
 
 _LARGEST_HEAD = 512
 
 
-def head_size(store: Inventory) -> int:
+def head_size(store: Inventory, key_suffix: str = "") -> int:
     numbers = store.numbers
     usual = numbers.count("embedding_length") // numbers.count("attention.head_count")
-    size = numbers.count("attention.key_length", usual)
-    numbers.require(size == numbers.count("attention.value_length", size), "keys and values of different sizes")
+    size = numbers.count(f"attention.key_length{key_suffix}", usual)
+    value_size = numbers.count(f"attention.value_length{key_suffix}", size)
+    numbers.require(size == value_size, "keys and values of different sizes")
     numbers.require(size % 8 == 0 and size <= _LARGEST_HEAD, f"heads of size {size}")
     for flag, kind in zip(("-ctk", "-ctv"), store.context.cache_types, strict=True):
         if is_quantized(kind) and size % 32:
@@ -23,36 +28,84 @@ def head_size(store: Inventory) -> int:
     return size
 
 
+class Branch(NamedTuple):
+    """The matrix that ends a layer, and what its result passes through on its way to the residual stream."""
+
+    matrix: Matrix
+    norm: Norm | None = None
+    factor: Tensor | None = None
+    """Scales the residual stream afterwards. It needs a norm."""
+
+    def add(self, g: Builder, x: Tensor, hidden: Tensor) -> None:
+        if self.norm:
+            add_normalised(g, x, project(g, hidden, self.matrix).tensor, self.norm, self.factor)
+        else:
+            add_linear(g, x, hidden, self.matrix)
+
+
+class AttentionStyle(NamedTuple):
+    size: int
+    rope: Rope
+    head_norms: bool = False
+    gated: bool = False
+    sliding: int = 0
+    scale: float | None = None
+    value_norm: bool = False
+    """Such a layer may lack attn_v, and then takes its values from the keys' projection."""
+    post_norm: bool = False
+
+
 class SelfAttention:
-    def __init__(
-        self, store: Inventory, block: str, rope: Rope, *, head_norms: bool = False, gated: bool = False
-    ) -> None:
-        numbers, size = store.numbers, head_size(store)
-        width, heads = numbers.count("embedding_length"), numbers.count("attention.head_count")
-        kv_heads = numbers.count("attention.head_count_kv", heads)
+    def __init__(self, store: Inventory, index: int, style: AttentionStyle, shared: LayerCache | None = None) -> None:
+        """With `shared`, an earlier layer's cache, this one projects only queries."""
+        numbers, block, size = store.numbers, f"blk.{index}", style.size
+        width, heads = numbers.count("embedding_length"), numbers.count("attention.head_count", layer=index)
+        kv_heads = shared.format.kv_heads if shared else numbers.count("attention.head_count_kv", heads, layer=index)
         numbers.require(heads % kv_heads == 0, f"{heads} heads over {kv_heads} KV heads")
+        rows = {
+            "attn_q": heads * size * (2 if style.gated else 1),
+            "attn_k": kv_heads * size,
+            "attn_v": kv_heads * size,
+        }
+        if shared:
+            store.ignore(f"{block}.attn_k", f"{block}.attn_v")
+            del rows["attn_k"], rows["attn_v"]
+        elif style.value_norm and f"{block}.attn_v.weight" not in store.tensors:
+            del rows["attn_v"]
+
         self.attn_norm = store.norm(f"{block}.attn_norm.weight", width)
-        self.attn_q = store.matrix(f"{block}.attn_q.weight", heads * size * (2 if gated else 1), width)
-        self.attn_k = store.matrix(f"{block}.attn_k.weight", kv_heads * size, width)
-        self.attn_v = store.matrix(f"{block}.attn_v.weight", kv_heads * size, width)
-        self.attn_output = store.matrix(f"{block}.attn_output.weight", width, heads * size)
+        self.inputs = [store.matrix(f"{block}.{name}.weight", count, width) for name, count in rows.items()]
+        self.bias = None
+        if f"{block}.attn_q.bias" in store.tensors:
+            numbers.require(all(matrix.columns == matrix.rows for matrix in self.inputs), "biases on so few heads")
+            self.bias = store.floats(*(store.info(f"{block}.{name}.bias", count) for name, count in rows.items()))
+        post_norm = store.norm(f"{block}.post_attention_norm.weight", width) if style.post_norm else None
+        self.output = Branch(store.matrix(f"{block}.attn_output.weight", width, heads * size), post_norm)
         norms = None
-        if head_norms:
-            norms = store.norm(f"{block}.attn_q_norm.weight", size), store.norm(f"{block}.attn_k_norm.weight", size)
-        self.heads = Attention(heads, store.cache(kv_heads, size), rope, norms, gated)
+        if style.head_norms:
+            query_norm = store.norm(f"{block}.attn_q_norm.weight", size)
+            norms = query_norm, query_norm if shared else store.norm(f"{block}.attn_k_norm.weight", size)
+        cache = shared or store.cache(kv_heads, size, style.sliding)
+        self.heads = Attention(
+            heads, cache, style.rope, norms, style.gated, style.scale, style.value_norm, bool(shared)
+        )
 
     def __call__(self, g: Builder, x: Tensor) -> None:
-        qkv = project(g, x, self.attn_q, self.attn_k, self.attn_v, norm=self.attn_norm)
-        add_linear(g, x, attention(g, qkv, self.heads), self.attn_output)
+        qkv = project(g, x, *self.inputs, norm=self.attn_norm)
+        tensor = add_bias(g, qkv.tensor, self.bias) if self.bias else qkv.tensor
+        columns = (*qkv.columns, qkv.columns[-1], qkv.columns[-1])[:3]
+        self.output.add(g, x, attention(g, qkv._replace(tensor=tensor, columns=columns), self.heads))
 
 
 class FeedForward:
-    def __init__(self, store: Inventory, block: str, norm_name: str = "ffn_norm") -> None:
-        width, hidden = store.numbers.count("embedding_length"), store.numbers.count("feed_forward_length")
-        gate, up = f"{block}.ffn_gate.weight", f"{block}.ffn_up.weight"
-        self.norm = store.norm(f"{block}.{norm_name}.weight", width)
-        self.ffn_gate, self.ffn_up = store.matrix(gate, hidden, width, up), store.matrix(up, hidden, width, gate)
-        self.ffn_down = store.matrix(f"{block}.ffn_down.weight", width, hidden)
+    def __init__(self, store: Inventory, index: int, norm_name: str = "ffn_norm", *, gemma: bool = False) -> None:
+        """Gemma's gates with GELU, and normalises its result."""
+        numbers, block = store.numbers, f"blk.{index}"
+        width, hidden = numbers.count("embedding_length"), numbers.count("feed_forward_length", layer=index)
+        self.norm, self.gelu = store.norm(f"{block}.{norm_name}.weight", width), gemma
+        self.ffn_gate, self.ffn_up = store.pair(f"{block}.ffn_gate.weight", f"{block}.ffn_up.weight", hidden, width)
+        post_norm = store.norm(f"{block}.post_ffw_norm.weight", width) if gemma else None
+        self.output = Branch(store.matrix(f"{block}.ffn_down.weight", width, hidden), post_norm)
 
     def __call__(self, g: Builder, x: Tensor) -> None:
-        add_linear(g, x, swiglu(g, x, self.ffn_gate, self.ffn_up, norm=self.norm), self.ffn_down)
+        self.output.add(g, x, swiglu(g, x, self.ffn_gate, self.ffn_up, norm=self.norm, gelu=self.gelu))

@@ -2,14 +2,12 @@
 
 from vkbackend.models.decoder import Decoder
 from vkbackend.models.inventory import Inventory
-from vkbackend.models.layers import FeedForward, SelfAttention, head_size
+from vkbackend.models.layers import AttentionStyle, FeedForward, SelfAttention, head_size
 from vkbackend.models.rope import load_rope
 
 
 def llama(store: Inventory) -> Decoder:
-    numbers = store.numbers
-    numbers.require(not numbers.get("expert_count"), "a mixture of experts")
-    numbers.require(not any(name.endswith(".bias") for name in store.tensors), "biases in a llama model")
-    rope = load_rope(store, head_size(store), halves=False)
-    names = (f"blk.{index}" for index in range(numbers.count("block_count")))
-    return Decoder(store, [(SelfAttention(store, name, rope), FeedForward(store, name)) for name in names])
+    store.numbers.require(not store.numbers.get("expert_count"), "a mixture of experts in a llama model")
+    size = head_size(store)
+    style, layers = AttentionStyle(size, load_rope(store, size, halves=False)), store.numbers.count("block_count")
+    return Decoder(store, [(SelfAttention(store, index, style), FeedForward(store, index)) for index in range(layers)])

@@ -1,24 +1,41 @@
-"""Qwen 3.5: Gated DeltaNet blocks, with gated attention in every few."""
+"""Qwen 3.5: Gated DeltaNet blocks, with gated attention in every few, and dense or mixed feed-forward layers."""
+
+from collections.abc import Callable
+from functools import partial
 
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.delta import CONVOLUTION_TAPS, HEAD_SIZES, DeltaNet, delta_net
-from vkbackend.kernels.product import add_linear, project
-from vkbackend.models.decoder import Decoder, Layer
+from vkbackend.kernels.product import Projection, add_linear, project
+from vkbackend.kernels.weights import Matrix
+from vkbackend.models.decoder import Block, Decoder, Layer
 from vkbackend.models.inventory import Inventory
-from vkbackend.models.layers import FeedForward, SelfAttention, head_size
+from vkbackend.models.layers import AttentionStyle, FeedForward, SelfAttention, head_size
+from vkbackend.models.mixture import Mixture
 from vkbackend.models.rope import load_rope
 
 
 def qwen35(store: Inventory) -> Decoder:
-    numbers, rope = store.numbers, load_rope(store, head_size(store), halves=True)
+    return _hybrid(store, FeedForward)
+
+
+def qwen35moe(store: Inventory) -> Decoder:
+    return _hybrid(store, partial(Mixture, shared=True))
+
+
+def _hybrid(store: Inventory, feed_forward: Callable[[Inventory, int, str], Layer]) -> Decoder:
+    numbers, size = store.numbers, head_size(store)
+    style = AttentionStyle(size, load_rope(store, size, halves=True), head_norms=True, gated=True)
     interval, count = numbers.count("full_attention_interval", 4), numbers.count("block_count")
-    blocks: list[tuple[Layer, Layer]] = []
     # A draft head comes last, and the trunk skips it.
-    for index in range(count - numbers.count("nextn_predict_layers", 0, least=0, most=count - 1)):
-        name, attends = f"blk.{index}", (index + 1) % interval == 0
-        mix = SelfAttention(store, name, rope, head_norms=True, gated=True) if attends else GatedDeltaNet(store, name)
-        blocks.append((mix, FeedForward(store, name, "post_attention_norm")))
+    trunk = count - numbers.count("nextn_predict_layers", 0, least=0, most=min(count - 1, 16))
+    store.ignore(*(f"blk.{index}." for index in range(trunk, count)))
+    blocks: list[Block] = []
+    for index in range(trunk):
+        usual = int((index + 1) % interval != 0)
+        recurs = numbers.count("attention.recurrent_layers", usual, least=0, most=1, layer=index)
+        mix = GatedDeltaNet(store, f"blk.{index}") if recurs else SelfAttention(store, index, style)
+        blocks.append((mix, feed_forward(store, index, "post_attention_norm")))
     return Decoder(store, blocks)
 
 
@@ -31,11 +48,14 @@ class GatedDeltaNet:
         numbers.require(value_heads % key_heads == 0, f"{value_heads} value heads over {key_heads} key heads")
         values, channels = value_heads * size, (2 * key_heads + value_heads) * size
         self.attn_norm = store.norm(f"{block}.attn_norm.weight", width)
-        self.attn_qkv = store.matrix(f"{block}.attn_qkv.weight", channels, width)
-        self.attn_gate = store.matrix(f"{block}.attn_gate.weight", values, width)
-        self.ssm_beta = store.matrix(f"{block}.ssm_beta.weight", value_heads, width)
-        self.ssm_alpha = store.matrix(f"{block}.ssm_alpha.weight", value_heads, width)
+        self.inputs = [
+            *_whole_or_parts(store, block, width, "attn_qkv_gate", attn_qkv=channels, attn_gate=values),
+            *_whole_or_parts(store, block, width, "ssm_beta_alpha", ssm_beta=value_heads, ssm_alpha=value_heads),
+        ]
         self.ssm_out = store.matrix(f"{block}.ssm_out.weight", width, values)
+        if self.ssm_out.rotation and store.rotations.groups_value_heads:
+            grouped = self.ssm_out.rotation._replace(groups=key_heads, group_heads=value_heads // key_heads)
+            self.ssm_out = self.ssm_out._replace(rotation=grouped)
         self.heads = DeltaNet(
             key_heads,
             value_heads,
@@ -48,5 +68,16 @@ class GatedDeltaNet:
         )
 
     def __call__(self, g: Builder, x: Tensor) -> None:
-        projected = project(g, x, self.attn_qkv, self.attn_gate, self.ssm_beta, self.ssm_alpha, norm=self.attn_norm)
-        add_linear(g, x, delta_net(g, projected, self.heads), self.ssm_out)
+        y, starts = project(g, x, *(matrix for matrix, _ in self.inputs), norm=self.attn_norm)
+        columns = tuple(start + row for start, (_, rows) in zip(starts, self.inputs, strict=True) for row in rows)
+        add_linear(g, x, delta_net(g, Projection(y, columns), self.heads), self.ssm_out)
+
+
+def _whole_or_parts(
+    store: Inventory, block: str, width: int, whole: str, **parts: int
+) -> list[tuple[Matrix, list[int]]]:
+    """Newer files fuse two matrices into one. Returns each matrix, and the rows where its parts start."""
+    if (name := f"{block}.{whole}.weight") in store.tensors:
+        first, second = parts.values()
+        return [(store.matrix(name, first + second, width), [0, first])]
+    return [(store.matrix(f"{block}.{part}.weight", rows, width), [0]) for part, rows in parts.items()]

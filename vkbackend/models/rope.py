@@ -14,11 +14,14 @@ from vkbackend.models.inventory import Inventory
 _FAST_TURNS, _SLOW_TURNS = 32, 1
 
 
-def load_rope(store: Inventory, head_size: int, *, halves: bool) -> Rope:
-    numbers, wishes = store.numbers, store.context
-    dimensions = numbers.count("rope.dimension_count", head_size, most=head_size)
+def load_rope(store: Inventory, head_size: int, *, halves: bool, sliding: bool = False) -> Rope:
+    """A sliding layer's keys are never far apart, so it has a base of its own and no scaling."""
+    numbers, wishes, suffix = store.numbers, store.context, "_swa" * sliding
+    if sliding:
+        wishes = wishes._replace(rope_freq_base=None, rope_scaling="none")
+    dimensions = numbers.count(f"rope.dimension_count{suffix}", head_size, most=head_size)
     numbers.require(dimensions % (16 if halves else 8) == 0, f"RoPE on {dimensions} dimensions")
-    base = wishes.rope_freq_base or numbers.number("rope.freq_base", 10000.0)
+    base = wishes.rope_freq_base or numbers.number(f"rope.freq_base{suffix}", 10000.0)
     scaling = wishes.rope_scaling or numbers.get("rope.scaling.type", "linear")
     numbers.require(scaling in ("none", "linear", "yarn"), "a kind of RoPE scaling other than linear or YaRN")
     stated = next((key for key in ("rope.scaling.factor", "rope.scale_linear") if numbers.get(key)), None)
@@ -35,7 +38,9 @@ def load_rope(store: Inventory, head_size: int, *, halves: bool) -> Rope:
         low, high = max(0, math.floor(fast)), min(dimensions - 1, math.ceil(slow))
         slowed, magnitude = np.clip((pairs - low) / max(0.001, high - low), 0, 1), 1 + 0.1 * math.log(max(scale, 1))
     radians = base ** (-2 * pairs / dimensions) * (1 - slowed + slowed / scale)
-    divisors = store.info("rope_freqs.weight", len(pairs)) if "rope_freqs.weight" in store.tensors else None
+    divisors = (
+        store.info("rope_freqs.weight", len(pairs)) if "rope_freqs.weight" in store.tensors and not sliding else None
+    )
 
     def compute(file: GGUFFile) -> NDArray[Any]:
         return fixed_point_turns(radians / file.read_floats(divisors) if divisors else radians)

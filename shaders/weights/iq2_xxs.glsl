@@ -1,0 +1,18 @@
+// IQ2_XXS: an f16 factor; for each unit, 4 codebook indices, then a word of 4 x 7 signs and a 4-bit scale.
+
+const Format IQ2_XXS_FORMAT = Format(8, 66, 0, 2, 0, 0, 2);
+
+#ifdef REPACKING
+void IQ2_XXS_pack(inout Packed packed, uint block, uint unit) {
+    packed.factor = source_half(block);
+    packed.words.xy = source_pair(block + 2 + unit * 8);
+}
+#else
+vec4 IQ2_XXS_scales(const Packed packed, uint unit) {
+    return vec4(vec2(factor_of(packed.factor) * (0.125 + 0.25 * float(packed.words.y >> 28))), 0, 0);
+}
+
+uint IQ2_XXS_codes(const Packed packed, uint unit, const uint quad) {
+    return with_even_signs(EIGHT_OF(IQ2_XXS, byte_of(packed.words.xx, quad / 2), quad), packed.words.y >> quad / 2 * 7, quad);
+}
+#endif

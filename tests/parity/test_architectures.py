@@ -1,0 +1,80 @@
+"""Every architecture through one test against llama.cpp: prefill, decode, past a sliding window, and lowered limits."""
+
+import numpy as np
+import pytest
+
+from tests.parity.comparing import DECODED, check_prefill_and_decode, parity_engine
+from tests.support.engines import logits_of, token_ids
+from tests.support.models import peer_logits_for, tiny_model
+from tests.support.rewriting import f32_copy, floats_of, write_floats
+from tests.support.variants import VARIANTS, skip_on_software
+from vkbackend.engine.settings import Sampling
+from vkbackend.models import ARCHITECTURES
+
+pytestmark = pytest.mark.slow
+
+CASES = {name: (f"{name}-tiny", {}) for name in ARCHITECTURES} | {
+    "qwen35moe-fused": ("qwen35moe-tiny", {"fused": 1}),
+    "gemma4-keys-as-values": ("gemma4-tiny", {"keys_as_values": 1, "per_layer_width": 0, "shared_kv_layers": 0}),
+}
+# Long enough for a sliding layer's ring to wrap twice.
+IDS = token_ids(4 * 32 + 21 + DECODED)
+
+
+def model_and_peer(name):
+    shape, changes = CASES[name]
+    path = tiny_model(shape, "Q4_K", **changes)
+    # llama.cpp rounds an expert's input, however large the batch.
+    return path, peer_logits_for(f32_copy(path) if "moe" in name else path, IDS)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("name", CASES)
+def test_prefill_and_decode(name, variant):
+    path, peer = model_and_peer(name)
+    if variant != "baseline":
+        skip_on_software()
+    with parity_engine(path, variant, ubatch_size=32, ctx_size=len(IDS) + 8) as engine:
+        check_prefill_and_decode(engine, peer, IDS, variant)
+        slots = {cache.segments[-1].end for cache in engine.plan.steps.store.caches}
+        assert slots == {len(IDS) + 8, *[64] * name.startswith("gemma")}
+        engine.reset()
+        token = next(engine.generate(IDS[:-DECODED], Sampling(temp=0), 1))
+    last = peer[-DECODED - 1]
+    assert last.max() - last[token] < 0.05
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:3])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_under_lowered_limits(name, variant):
+    path, peer = model_and_peer(name)
+    if variant != "baseline" or name not in ("qwen3moe", "gemma4"):
+        skip_on_software()
+    binding = "512KiB" if name.startswith("qwen35") else "64KiB"  # a layer's recurrent state must fit
+    limits = f"maxBufferSize=1MiB,maxStorageBufferRange={binding}"
+    with parity_engine(path, variant, limits=limits, block_size="32KiB", ubatch_size=8, ctx_size=len(IDS)) as engine:
+        store = engine.plan.steps.store
+        assert any(len(cache.segments) > 1 for cache in store.caches)
+        assert name.startswith("qwen35") or any(len(matrix.parts) > 1 for matrix in store.matrices.values())
+        check_prefill_and_decode(engine, peer, IDS, variant)
+
+
+def test_fused_delta_net_tensors_equal_separate_ones(tmp_path):
+    """llama.cpp b9222 can't load them, so the separate form, which it can, is the reference."""
+    source = f32_copy(tiny_model("qwen35-tiny", "Q4_K"))
+    tensors = floats_of(source)
+    for block in ("blk.0", "blk.1", "blk.2"):
+        for whole, parts in {
+            "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+            "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        }.items():
+            tensors[f"{block}.{whole}.weight"] = np.vstack([tensors.pop(f"{block}.{part}.weight") for part in parts])
+
+    def list_the_layers(out):
+        out.add_array("qwen35.attention.recurrent_layers", [True, True, True, False])
+
+    path, ids = write_floats(source, tmp_path / "fused.gguf", tensors, list_the_layers), IDS[: 32 + DECODED]
+    peer = peer_logits_for(source, ids)
+    with parity_engine(path, "baseline", ubatch_size=32, override_kv="qwen35.full_attention_interval=int:2") as engine:
+        check_prefill_and_decode(engine, peer, ids, "baseline")
+        assert np.isfinite(logits_of(engine, [1])).all()

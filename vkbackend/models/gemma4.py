@@ -1,0 +1,84 @@
+"""Dense Gemma 4: Gemma 3 with two head sizes, layers that share a cache, and an input of its own for each layer."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from vkbackend.graph.tensor import Tensor
+from vkbackend.kernels.builder import Builder
+from vkbackend.kernels.cache import LayerCache
+from vkbackend.kernels.product import project
+from vkbackend.kernels.rows import add_normalised, gelu_times, output_rows
+from vkbackend.kernels.weights import Matrix, embed
+from vkbackend.models.decoder import Block, Decoder, Layer
+from vkbackend.models.inventory import Inventory
+from vkbackend.models.layers import AttentionStyle, Branch, FeedForward, SelfAttention, head_size
+from vkbackend.models.rope import load_rope
+
+
+class Gemma4(Decoder):
+    def __init__(self, store: Inventory) -> None:
+        numbers = store.numbers
+        numbers.require(not numbers.get("expert_count"), "a mixture of experts in a gemma4 model")
+        width, layers = numbers.count("embedding_length"), numbers.count("block_count")
+        self._input_width = numbers.count("embedding_length_per_layer_input", 0, least=0)
+        with_cache = layers - numbers.count("attention.shared_kv_layers", 0, least=0, most=layers - 1)
+        styles = {slides: _style(store, slides) for slides in (False, True)}
+        caches: dict[bool, LayerCache] = {}
+        blocks: list[Block] = []
+        for index in range(layers):
+            slides = bool(numbers.count("attention.sliding_window_pattern", least=0, most=1, layer=index))
+            numbers.require(
+                index < with_cache or slides in caches, "a layer with no earlier cache of its kind to share"
+            )
+            mix = SelfAttention(store, index, styles[slides], caches[slides] if index >= with_cache else None)
+            caches[slides] = mix.heads.cache
+            blocks.append((mix, self._rest_of_block(store, index)))
+        super().__init__(store, blocks, embedding_scale=math.sqrt(width))
+
+        if self._input_width:
+            columns = layers * self._input_width
+            self._input_embd = store.matrix("per_layer_token_embd.weight", self.vocab_size, columns)
+            self._input_proj = store.matrix("per_layer_model_proj.weight", columns, width)
+            # The projection should be divided by √width, which a norm notices only in its epsilon.
+            norm = store.norm("per_layer_proj_norm.weight", self._input_width)
+            self._input_norm = norm._replace(epsilon=norm.epsilon * width)
+            self._half_root = store.table(1, lambda _: np.array([0.5**0.5], np.float32))
+
+    def embed(self, g: Builder) -> Tensor:
+        x = super().embed(g)
+        if self._input_width:
+            self._inputs = embed(g, self._input_embd, math.sqrt(self._input_width))
+            projected = project(g, x, self._input_proj).tensor
+            rows = x.rows * len(self.blocks)
+            inputs, projected = (
+                each._replace(rows=rows, width=self._input_width) for each in (self._inputs, projected)
+            )
+            add_normalised(g, inputs, projected, self._input_norm, self._half_root)
+        return x
+
+    def _rest_of_block(self, store: Inventory, index: int) -> Layer:
+        block, width = f"blk.{index}", store.numbers.count("embedding_length")
+        feed_forward, name = FeedForward(store, index, gemma=True), f"{block}.layer_output_scale.weight"
+        factor = store.floats(store.info(name, 1)) if name in store.tensors else None
+        if not self._input_width:
+            feed_forward.output = feed_forward.output._replace(factor=factor)
+            return feed_forward
+        gate = store.matrix(f"{block}.inp_gate.weight", self._input_width, width)
+        proj = store.matrix(f"{block}.proj.weight", width, self._input_width)
+        output = Branch(proj, store.norm(f"{block}.post_norm.weight", width), factor)
+        return partial(self._with_own_input, feed_forward, gate, output, index)
+
+    def _with_own_input(
+        self, feed_forward: FeedForward, gate: Matrix, output: Branch, index: int, g: Builder, x: Tensor
+    ) -> None:
+        feed_forward(g, x)
+        inputs = self._inputs if self._inputs.rows == x.rows else output_rows(g, self._inputs)
+        output.add(g, x, gelu_times(g, project(g, x, gate).tensor, inputs, index * self._input_width))
+
+
+def _style(store: Inventory, slides: bool) -> AttentionStyle:
+    size, sliding = head_size(store, "_swa" * slides), store.numbers.count("attention.sliding_window") * slides
+    rope = load_rope(store, size, halves=True, sliding=slides)
+    return AttentionStyle(size, rope, head_norms=True, sliding=sliding, scale=1.0, value_norm=True, post_norm=True)
