@@ -45,14 +45,17 @@ build_wheel() (
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
     "$python" -m venv "$work/venv"
-    # Kompute's CMake files take the first Python on the path.
     PATH=$work/venv/bin:$PATH
     # With the pybind11 2 that Kompute would fetch, tensors read wrongly on NumPy 2.
     pip install -q --disable-pip-version-check 'pybind11>=3,<4' 'setuptools>=70.1'
     pybind11_DIR=$(python -m pybind11 --cmakedir)
-    # The library only forwards calls to the driver, so more optimisation would only slow the build.
-    printf '%s\n' 'set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG" CACHE STRING "")' \
-        'set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)' >"$work/flags.cmake"
+    cat >"$work/flags.cmake" <<END
+# Kompute's setup.py fails to pass this on, and CMake would take any Python on the path.
+set(PYTHON_EXECUTABLE "$work/venv/bin/python" CACHE FILEPATH "")
+# The library only forwards calls to the driver, so more optimisation would only slow the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG" CACHE STRING "")
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+END
     export pybind11_DIR CMAKE_TOOLCHAIN_FILE="$work/flags.cmake"
     export CXXFLAGS="${CXXFLAGS:-} -w -DFMT_HEADER_ONLY" LDFLAGS="${LDFLAGS:-} -Wl,--as-needed"
     export KOMPUTE_OPT_USE_BUILT_IN_FMT=OFF KOMPUTE_OPT_USE_BUILT_IN_PYBIND11=OFF
