@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import bounds, drivers
 from tests.support.rig import Rig, close_devices
+from tests.support.variants import BASELINES, slow_except
 
 _VALIDATION = pytest.StashKey[drivers.Validation]()
 
@@ -22,6 +23,18 @@ def pytest_configure(config):
 
 def pytest_unconfigure():
     close_devices()
+
+
+def pytest_generate_tests(metafunc):
+    """A kernel test that names no variant runs on both runtimes."""
+    names = set(metafunc.fixturenames)
+    if "make_rig" in names and not names & {"variant", "route"}:
+        metafunc.parametrize("default_variant", slow_except(BASELINES, "baseline"))
+
+
+@pytest.fixture
+def default_variant():
+    return "baseline"
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +56,11 @@ def _report_errors(request):
 
 
 @pytest.fixture
-def make_rig():
+def make_rig(default_variant):
     rigs = []
 
-    def make(*arguments, **options):
-        rigs.append(Rig(*arguments, **options))
+    def make(variant=default_variant, *arguments, **options):
+        rigs.append(Rig(variant, *arguments, **options))
         return rigs[-1]
 
     yield make

@@ -5,11 +5,11 @@ from itertools import product
 import pytest
 
 from tests.kernels.attending import Layer
-from tests.support.variants import builds_of, slow_except
+from tests.support.variants import BASELINES, builds_of, slow_except
 from vkbackend.engine.settings import CACHE_TYPES
 
 VARIANTS = builds_of("attention")
-ROUTES = [(variant, "flash") for variant in VARIANTS] + [("baseline", "unfused")]
+ROUTES = [(variant, "flash") for variant in VARIANTS] + [(variant, "unfused") for variant in BASELINES]
 BY_ROUTE = pytest.mark.parametrize(("variant", "path"), ROUTES)
 
 

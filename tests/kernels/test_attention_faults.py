@@ -6,10 +6,10 @@ import pytest
 from tests.kernels.attending import Layer
 from tests.support.bounds import assert_close
 from tests.support.rig import POISON
-from tests.support.variants import builds_of
+from tests.support.variants import BASELINES, builds_of
 
 pytestmark = pytest.mark.slow
-ROUTES = [(variant, "flash") for variant in builds_of("attention")] + [("baseline", "unfused")]
+ROUTES = [(variant, "flash") for variant in builds_of("attention")] + [(variant, "unfused") for variant in BASELINES]
 BY_ROUTE = pytest.mark.parametrize(("variant", "path"), ROUTES)
 SMALL_RANGE = {"max_storage_buffer_range": 64 << 10}
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.kernels.attending import Layer
 from tests.kernels.recurring import check_steps
-from tests.support.variants import VARIANTS
+from tests.support.variants import MAIN_VARIANTS
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.cache import fill_cache
 from vkbackend.kernels.product import add_linear, swiglu
@@ -53,7 +53,7 @@ def recurring(rig):
 @pytest.mark.parametrize(
     ("job", "variant", "wishes"),
     [
-        *((weights, variant, {}) for variant in VARIANTS[:3]),
+        *((weights, variant, {}) for variant in MAIN_VARIANTS),
         *((attending, variant, {"kv_scratch": "on"}) for variant in ("baseline", "coopmat")),
         (attending, "baseline", {"flash_attention": False}),
         (sampling, "baseline", {}),

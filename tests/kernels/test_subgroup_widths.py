@@ -28,7 +28,8 @@ def test_kernels_at_another_width(width):
     }
     if os.environ.get("VK_DRIVER_FILES") == driver["VK_DRIVER_FILES"] and real_device().subgroup_size == width:
         pytest.skip("every other test runs at this width")
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "any_width", "-k", "not baseline", Path(__file__).parent]
+    fast_tiers = "not baseline and not kompute"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "any_width", "-k", fast_tiers, Path(__file__).parent]
     done = subprocess.run(command, env=os.environ | driver, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 

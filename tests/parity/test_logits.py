@@ -9,7 +9,7 @@ from tests.reference.ops import relative_error
 from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_of, token_ids
 from tests.support.models import peer_logits_for, tiny_model
-from tests.support.variants import VARIANTS, skip_where_emulated, slow_except
+from tests.support.variants import BASELINES, MAIN_VARIANTS, VARIANTS, skip_where_emulated, slow_except
 from vkbackend.engine.settings import Sampling
 
 # With an f32 cache on the baseline tier, and with an f16 cache on the others.
@@ -22,14 +22,14 @@ class Case(NamedTuple):
     mix: str
     changes: dict
     yarn: tuple[float, int] | None = None
-    variants: tuple[str, ...] = VARIANTS[:3]
+    variants: tuple[str, ...] = MAIN_VARIANTS
 
     @property
     def path(self):
         return tiny_model(self.shape, self.mix, **self.changes)
 
     def engine(self, variant, **settings):
-        kind = "f32" if variant == "baseline" else "f16"
+        kind = "f32" if variant in BASELINES else "f16"
         if self.yarn:
             settings |= {"rope_scaling": "yarn", "rope_scale": self.yarn[0], "yarn_orig_ctx": self.yarn[1]}
         return engine_for(self.path, variant, **{"cache_type_k": kind, "cache_type_v": kind} | settings)
@@ -51,7 +51,7 @@ def check_prefill_and_decode(engine, peer, ids, variant):
     prompt = len(ids) - DECODED
     ours = [*logits_of(engine, ids[:prompt]), *(logits_of(engine, [token])[0] for token in ids[prompt:])]
     for row, expected in zip(ours, peer, strict=True):
-        assert_close(row, expected, BASELINE if variant == "baseline" else FAST)
+        assert_close(row, expected, BASELINE if variant in BASELINES else FAST)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_logits_match_llama_cpp(name, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS[:3])
+@pytest.mark.parametrize("variant", MAIN_VARIANTS)
 @pytest.mark.parametrize(
     ("case", "binding", "tokens"),
     [
@@ -94,10 +94,11 @@ def test_split_weights_and_a_cache_in_segments(case, binding, tokens, variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen35-three-value-heads-to-one"])
-def test_greedy_text_is_what_the_logits_choose(name):
+@pytest.mark.parametrize("variant", BASELINES)
+def test_greedy_text_is_what_the_logits_choose(name, variant):
     """Generation runs other programs than `logits`: one output row, and tokens that never leave the device."""
     ids = token_ids(32 + 21)
-    with CASES[name].engine("baseline", ubatch_size=32, ctx_size=96) as engine:
+    with CASES[name].engine(variant, ubatch_size=32, ctx_size=96) as engine:
         text = list(engine.generate(ids, Sampling(temp=0), 32))
         engine.reset()
         logits = logits_of(engine, ids + text[:-1])[len(ids) - 1 :]

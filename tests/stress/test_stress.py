@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.support.models import tiny_model
+from tests.support.variants import runtime_of
 from vkbackend.engine import stress as stress_module
-from vkbackend.engine.settings import Settings
+from vkbackend.engine.settings import RUNTIMES, Settings
 from vkbackend.engine.stress import CLIFF, Point, fit_line, stress
 from vkbackend.errors import Error
 from vkbackend.kernels import attention, attention_route
@@ -41,8 +42,9 @@ def _forget_routes():
         ({"flash_attn": "off", "limits": "maxBufferSize=2MiB,maxStorageBufferRange=512KiB"}, "unfused"),
     ],
 )
-def test_every_answer_is_right_on_both_sides_of_every_boundary(changes, route):
-    report = small_stress(**changes)
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_every_answer_is_right_on_both_sides_of_every_boundary(changes, route, runtime):
+    report = small_stress(runtime=runtime_of(runtime), **changes)
     assert report["passed"]
     assert report["routes"][route] > 10
     assert report["memory"]["kv_cache"] > 2 * MIB >= report["memory"]["largest_allocation"]

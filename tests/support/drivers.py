@@ -2,10 +2,12 @@
 
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 from tests.support import VULKAN_PREFIX
+from vkbackend.device.kompute import kompute
 from vkbackend.device.loader import instance
 from vkbackend.errors import Error
 
@@ -25,10 +27,12 @@ def choose_driver() -> None:
 
 
 class Validation:
-    """Puts the layers, where they are installed, on this process's instance. Child processes run without them."""
+    """Puts the layers, where they are installed, on this process's instances. Child processes run without them."""
 
     def __init__(self, folder: Path) -> None:
-        self._log, self._read = folder / "validation.log", 0
+        self._folder, self._variables = folder, {}
+        self._logs: dict[Path, int] = {}
+        """How much of each instance's log has been read."""
         installed = VULKAN_PREFIX / "share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json"
         if not installed.is_file():
             return
@@ -40,29 +44,40 @@ class Validation:
             "VALIDATE_SYNC": "1",
             "SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
             "DEBUG_ACTION": "VK_DBG_LAYER_ACTION_LOG_MSG",
-            "LOG_FILENAME": str(self._log),
             "REPORT_FLAGS": "error,warn",
             "ENABLE_MESSAGE_LIMIT": "0",
             "CHECK_SHADERS_CACHING": "0",
         }
-        variables = {f"VK_KHRONOS_VALIDATION_{name}": value for name, value in settings.items()}
-        variables |= {"VK_LAYER_PATH": str(folder), "VK_INSTANCE_LAYERS": manifest["layer"]["name"]}
-        with mock.patch.dict(os.environ, variables):
-            try:
-                instance()
-            except Error:  # the tests that need a device will say so
-                return
+        self._variables = {f"VK_KHRONOS_VALIDATION_{name}": value for name, value in settings.items()}
+        self._variables |= {"VK_LAYER_PATH": str(folder), "VK_INSTANCE_LAYERS": manifest["layer"]["name"]}
+        try:
+            self._with_layers(instance)
+            if find_spec("kp"):
+                self._watch_managers(kompute().Manager)
+        except Error:  # the tests that need a device, or Kompute, will say so
+            return
 
     @property
     def active(self) -> bool:
-        return self._log.exists()
+        return any(log.exists() for log in self._logs)
 
     def take_messages(self) -> str:
         """What the layers have said since the last call."""
-        if not self.active:
-            return ""
-        with self._log.open("rb") as log:
-            log.seek(self._read)
-            text = log.read()
-        self._read += len(text)
-        return text.decode(errors="replace").strip()
+        messages = b""
+        for path in filter(Path.exists, self._logs):
+            text = path.read_bytes()[self._logs[path] :]
+            self._logs[path] += len(text)
+            messages += text
+        return messages.decode(errors="replace").strip()
+
+    def _watch_managers(self, manager_type) -> None:
+        """Each Manager makes an instance of its own."""
+        start = manager_type.__init__
+        manager_type.__init__ = lambda *given, **named: self._with_layers(lambda: start(*given, **named))
+
+    def _with_layers(self, make_instance) -> None:
+        # An instance empties the log that it is given, so each has its own.
+        log = self._folder / f"validation-{len(self._logs)}.log"
+        self._logs[log] = 0
+        with mock.patch.dict(os.environ, self._variables, VK_KHRONOS_VALIDATION_LOG_FILENAME=str(log)):
+            make_instance()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tests.support.variants import device_for, tier_of
+from tests.support.variants import device_for, runtime_of, tier_of
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.plan import make_plan
 from vkbackend.engine.settings import Settings
@@ -16,7 +16,8 @@ from vkbackend.formats.gguf_file import GGUFFile
 def engine_for(path, variant="baseline", limits="", **settings) -> Iterator[Engine]:
     limits += f",cooperativeMatrix2={device_for(variant).has_matrix_conversions}"
     with GGUFFile(path) as file:
-        plan = make_plan(file, Settings(kernels=tier_of(variant).label, limits=limits, **settings))
+        wanted = Settings(runtime=runtime_of(variant), kernels=tier_of(variant).label, limits=limits, **settings)
+        plan = make_plan(file, wanted)
         with Engine(file, plan) as engine:
             yield engine
 

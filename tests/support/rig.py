@@ -2,6 +2,7 @@
 
 Every buffer, temporaries included, gets a host block of its own: NaN until written, and followed by guard bytes.
 Bindings reach over the guard, since a driver that clips accesses to the binding would hide an overrun.
+On Kompute a buffer starts some way into its block, so a kernel that ignores or confuses its offsets reads NaN.
 """
 
 from dataclasses import replace
@@ -13,6 +14,8 @@ import shape_model
 from tests.support.variants import device_for, tier_of
 from vkalloc import align_up
 from vkbackend.device.device import Device
+from vkbackend.device.kompute_runtime import KomputeRuntime
+from vkbackend.device.runtime import Runtime
 from vkbackend.device.vulkan_runtime import VulkanRuntime
 from vkbackend.formats.tensor_types import TENSOR_TYPES
 from vkbackend.graph.memory import Memory, Placement
@@ -38,7 +41,7 @@ class _WideRuntime(VulkanRuntime):
         return super().record([widened(launch) for launch in launches], timed=timed)
 
 
-_runtimes: dict[str, VulkanRuntime] = {}
+_runtimes: dict[str, Runtime] = {}
 """One for each variant and process, so that a pipeline is compiled once."""
 
 
@@ -52,7 +55,7 @@ class Rig:
         """`limits` lower the device's, `facts` replace its capabilities, and `wishes` are fields of Target."""
         real, tier = device_for(variant), tier_of(variant)
         if variant not in _runtimes:
-            _runtimes[variant] = _WideRuntime(real, tier)
+            _runtimes[variant] = KomputeRuntime(real) if variant == "kompute" else _WideRuntime(real, tier)
         self.variant, self._runtime = variant, _runtimes[variant]
         capabilities = replace(real, limits=real.limits.lowered(**limits or {}), **facts or {})
         self.target = Target(capabilities, tier, **wishes)
@@ -74,9 +77,10 @@ class Rig:
         buffer = tensor.buffer
         if buffer not in self.memory.places:
             self.device.limits.check_block(buffer.size, "a buffer")
-            block = self._runtime.allocate(align_up(buffer.size, 4) + _GUARD_BYTES, host=True)
+            start = 256 * (1 + len(self.memory.places) % 17) if self.variant == "kompute" else 0
+            block = self._runtime.allocate(start + align_up(buffer.size, 4) + _GUARD_BYTES, host=True)
             np.frombuffer(block.mapped, np.uint32)[:] = POISON
-            self.memory.places[buffer], buffer.role = (block, 0), Role.HOST
+            self.memory.places[buffer], buffer.role = (block, start), Role.HOST
         return np.frombuffer(self.memory.view(tensor), np.uint8)
 
     def read(self, tensor):

@@ -1,17 +1,22 @@
-"""The builds of the kernels, and which of them the device under test can run."""
+"""The builds of the kernels with the runtimes that run them, and which of these the device under test can run."""
 
 import os
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
+from importlib.util import find_spec
 
 import pytest
 
+from tests.support.tools import require
 from vkbackend.device.capabilities import Capabilities, Tier
 from vkbackend.device.physical import list_devices
 from vkbackend.device.selection import select_device
 
-VARIANTS = ("baseline", "subgroup", "coopmat", "coopmat2")
+BASELINES = ("baseline", "kompute")
+"""The baseline kernels on each runtime."""
+MAIN_VARIANTS = (*BASELINES, "subgroup", "coopmat")
+VARIANTS = (*MAIN_VARIANTS, "coopmat2")
 
 
 @cache
@@ -20,7 +25,15 @@ def real_device() -> Capabilities:
 
 
 def tier_of(variant: str) -> Tier:
-    return Tier[variant.removesuffix("2").upper()]
+    return Tier.BASELINE if variant in BASELINES else Tier[variant.removesuffix("2").upper()]
+
+
+def runtime_of(variant: str) -> str:
+    """Skips the test where that runtime is missing."""
+    if variant != "kompute":
+        return "vulkan"
+    require(find_spec("kp"), "Kompute (`make kompute` installs it)")
+    return "kompute"
 
 
 def device_for(variant: str) -> Capabilities:
@@ -30,7 +43,7 @@ def device_for(variant: str) -> Capabilities:
         pytest.skip(f"{device.name} lacks {obstacle}")
     if variant == "coopmat2" and not device.has_matrix_conversions:
         pytest.skip(f"{device.name} lacks cooperativeMatrix2")
-    return replace(device, has_matrix_conversions=variant == "coopmat2")
+    return replace(device, has_matrix_conversions=variant == "coopmat2", runtime=runtime_of(variant))
 
 
 def skip_where_emulated(variant: str) -> None:
@@ -43,7 +56,7 @@ def builds_of(*kernels: str) -> list[str]:
     """The variants in which some kernel whose name starts like one of these has code of its own."""
     names = [file.name for file in files("vkbackend.kernels").joinpath("spirv").iterdir()]
     built = {name.split(".")[1] for name in names if name.startswith(kernels)}
-    return [variant for variant in VARIANTS if variant in built]
+    return [variant for variant in VARIANTS if ("baseline" if variant in BASELINES else variant) in built]
 
 
 def slow_except(cases, *quick):
