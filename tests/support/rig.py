@@ -2,7 +2,6 @@
 
 Every buffer, temporaries included, gets a host block of its own: NaN until written, and followed by guard bytes.
 Bindings reach over the guard, since a driver that clips accesses to the binding would hide an overrun.
-On Kompute a buffer starts some way into its block, so a kernel that ignores or confuses its offsets reads NaN.
 """
 
 from dataclasses import replace
@@ -11,10 +10,10 @@ import gguf
 import numpy as np
 
 import shape_model
+from tests.support.pooled_kompute import PooledKompute
 from tests.support.variants import device_for, tier_of
 from vkalloc import align_up
 from vkbackend.device.device import Device
-from vkbackend.device.kompute_runtime import KomputeRuntime
 from vkbackend.device.runtime import Runtime
 from vkbackend.device.vulkan_runtime import VulkanRuntime
 from vkbackend.formats.tensor_types import TENSOR_TYPES
@@ -55,7 +54,7 @@ class Rig:
         """`limits` lower the device's, `facts` replace its capabilities, and `wishes` are fields of Target."""
         real, tier = device_for(variant), tier_of(variant)
         if variant not in _runtimes:
-            _runtimes[variant] = KomputeRuntime(real) if variant == "kompute" else _WideRuntime(real, tier)
+            _runtimes[variant] = PooledKompute(real) if variant == "kompute" else _WideRuntime(real, tier)
         self.variant, self._runtime = variant, _runtimes[variant]
         capabilities = replace(real, limits=real.limits.lowered(**limits or {}), **facts or {})
         self.target = Target(capabilities, tier, **wishes)
@@ -77,10 +76,9 @@ class Rig:
         buffer = tensor.buffer
         if buffer not in self.memory.places:
             self.device.limits.check_block(buffer.size, "a buffer")
-            start = 256 * (1 + len(self.memory.places) % 17) if self.variant == "kompute" else 0
-            block = self._runtime.allocate(start + align_up(buffer.size, 4) + _GUARD_BYTES, host=True)
+            block = self._runtime.allocate(align_up(buffer.size, 4) + _GUARD_BYTES, host=True)
             np.frombuffer(block.mapped, np.uint32)[:] = POISON
-            self.memory.places[buffer], buffer.role = (block, start), Role.HOST
+            self.memory.places[buffer], buffer.role = (block, 0), Role.HOST
         return np.frombuffer(self.memory.view(tensor), np.uint8)
 
     def read(self, tensor):
