@@ -11,9 +11,11 @@ import numpy as np
 
 import shape_model
 from tests.reference import ternary
+from tests.support.pooled_kompute import PooledKompute
 from tests.support.variants import device_for, tier_of
 from vkalloc import align_up
 from vkbackend.device.device import Device
+from vkbackend.device.runtime import Runtime
 from vkbackend.device.vulkan_runtime import VulkanRuntime
 from vkbackend.formats.tensor_types import TENSOR_TYPES
 from vkbackend.graph.memory import Memory, Placement
@@ -40,7 +42,7 @@ class _WideRuntime(VulkanRuntime):
         return super().record([widened(launch) for launch in launches], timed=timed)
 
 
-_runtimes: dict[str, VulkanRuntime] = {}
+_runtimes: dict[str, Runtime] = {}
 """One for each variant and process, so that a pipeline is compiled once."""
 
 
@@ -54,7 +56,7 @@ class Rig:
         """`limits` lower the device's, `facts` replace its capabilities, and `wishes` are fields of Target."""
         real, tier = device_for(variant), tier_of(variant)
         if variant not in _runtimes:
-            _runtimes[variant] = _WideRuntime(real, tier)
+            _runtimes[variant] = PooledKompute(real) if variant == "kompute" else _WideRuntime(real, tier)
         self.variant, self._runtime = variant, _runtimes[variant]
         capabilities = replace(real, limits=real.limits.lowered(**limits or {}), **facts or {})
         self.target = Target(capabilities, tier, **wishes)

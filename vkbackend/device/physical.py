@@ -94,7 +94,9 @@ class PhysicalDevice:
             features = conversions.pointer if device.has_matrix_conversions else None
             features = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(pNext=features, cooperativeMatrix=True)
             features = vk.VkPhysicalDeviceVulkan11Features(pNext=features, storageBuffer16BitAccess=True)
-            features = vk.VkPhysicalDeviceVulkan12Features(pNext=features, shaderFloat16=True, vulkanMemoryModel=True)
+            features = vk.VkPhysicalDeviceVulkan12Features(
+                pNext=features, shaderFloat16=True, vulkanMemoryModel=True, vulkanMemoryModelDeviceScope=True
+            )
         if tier >= Tier.SUBGROUP:
             features = vk.VkPhysicalDeviceVulkan13Features(
                 pNext=features,
@@ -192,7 +194,7 @@ class PhysicalDevice:
         has_matrices = (
             _COOPMAT in self._extensions
             and self._features(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()).cooperativeMatrix
-            and has12.vulkanMemoryModel
+            and has12.vulkanMemoryModelDeviceScope
         )
         shape = self._matrix_shape() if has_matrices else None
         # Lavapipe offers its 8x8 matrices on wider vectors too, and then crashes while compiling any use of them.
