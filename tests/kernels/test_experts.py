@@ -6,7 +6,7 @@ import pytest
 from tests.kernels.multiplying import bound, normed
 from tests.reference import ops
 from tests.support.bounds import assert_close
-from tests.support.variants import skip_on_software, slow_except
+from tests.support.variants import MAIN_VARIANTS, skip_on_software, slow_except
 from vkbackend.kernels.experts import Experts, add_experts
 from vkbackend.kernels.product import Projection
 
@@ -37,7 +37,7 @@ def check_mixture(rig, variant, logits, *, fused=False, shared=False):
 
 
 @pytest.mark.parametrize("tokens", slow_except([1, 31, 33, 385, 513], 1, 33))
-@pytest.mark.parametrize("variant", slow_except(["baseline", "subgroup", "coopmat"], "baseline"))
+@pytest.mark.parametrize("variant", slow_except(MAIN_VARIANTS, "baseline"))
 def test_no_batch_or_spread_of_tokens_overflows_the_routing(make_rig, variant, tokens):
     if variant != "baseline" and tokens not in (1, 33):
         skip_on_software()

@@ -1,15 +1,25 @@
 """What agreeing with llama.cpp means."""
 
+from tests.reference.ops import relative_error
 from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_of
+from tests.support.models import peer_logits_for
+from tests.support.rewriting import f32_copy
+from tests.support.variants import BASELINES
 
 # With an f32 cache on the baseline tier, and with an f16 cache on the others.
 BASELINE, FAST = 2e-3, 3e-2
 DECODED = 4
 
 
+def peer_without_rounding(path, ids):
+    """llama.cpp's logits. Where its rounding of activations would use up the bound, those for dequantized weights."""
+    direct, exact = peer_logits_for(path, ids), peer_logits_for(f32_copy(path), ids)
+    return direct if max(map(relative_error, direct, exact)) < BASELINE / 2 else exact
+
+
 def parity_engine(path, variant, **settings):
-    kind = "f32" if variant == "baseline" else "f16"
+    kind = "f32" if variant in BASELINES else "f16"
     return engine_for(path, variant, **{"cache_type_k": kind, "cache_type_v": kind} | settings)
 
 
@@ -18,4 +28,4 @@ def check_prefill_and_decode(engine, peer, ids, variant):
     prompt = len(ids) - DECODED
     ours = [*logits_of(engine, ids[:prompt]), *(logits_of(engine, [token])[0] for token in ids[prompt:])]
     for row, expected in zip(ours, peer, strict=True):
-        assert_close(row, expected, BASELINE if variant == "baseline" else FAST)
+        assert_close(row, expected, BASELINE if variant in BASELINES else FAST)

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.parity.comparing import DECODED, check_prefill_and_decode, parity_engine
+from tests.parity.comparing import DECODED, check_prefill_and_decode, parity_engine, peer_without_rounding
 from tests.support.engines import logits_of, token_ids
 from tests.support.models import peer_logits_for, tiny_model
 from tests.support.rewriting import f32_copy, floats_of, write_floats
-from tests.support.variants import VARIANTS, skip_on_software
+from tests.support.variants import BASELINES, MAIN_VARIANTS, VARIANTS, skip_on_software
 from vkbackend.engine.settings import Sampling
 from vkbackend.models import ARCHITECTURES
 
@@ -24,15 +24,14 @@ IDS = token_ids(4 * 32 + 21 + DECODED)
 def model_and_peer(name):
     shape, changes = CASES[name]
     path = tiny_model(shape, "Q4_K", **changes)
-    # llama.cpp rounds an expert's input, however large the batch.
-    return path, peer_logits_for(f32_copy(path) if "moe" in name else path, IDS)
+    return path, peer_without_rounding(path, IDS)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("name", CASES)
 def test_prefill_and_decode(name, variant):
     path, peer = model_and_peer(name)
-    if variant != "baseline":
+    if variant not in BASELINES:
         skip_on_software()
     with parity_engine(path, variant, ubatch_size=32, ctx_size=len(IDS) + 8) as engine:
         check_prefill_and_decode(engine, peer, IDS, variant)
@@ -44,7 +43,7 @@ def test_prefill_and_decode(name, variant):
     assert last.max() - last[token] < 0.05
 
 
-@pytest.mark.parametrize("variant", VARIANTS[:3])
+@pytest.mark.parametrize("variant", MAIN_VARIANTS)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_under_lowered_limits(name, variant):
     path, peer = model_and_peer(name)

@@ -5,16 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from tests.parity.comparing import DECODED, FAST, check_prefill_and_decode, parity_engine
 from tests.reference.ops import relative_error
-from tests.support.bounds import assert_close
-from tests.support.engines import engine_for, logits_of, token_ids
+from tests.support.engines import logits_of, token_ids
 from tests.support.models import peer_logits_for, tiny_model
 from tests.support.variants import BASELINES, MAIN_VARIANTS, VARIANTS, skip_where_emulated, slow_except
 from vkbackend.engine.settings import Sampling
-
-# With an f32 cache on the baseline tier, and with an f16 cache on the others.
-BASELINE, FAST = 2e-3, 3e-2
-DECODED = 4
 
 
 class Case(NamedTuple):
@@ -29,10 +25,9 @@ class Case(NamedTuple):
         return tiny_model(self.shape, self.mix, **self.changes)
 
     def engine(self, variant, **settings):
-        kind = "f32" if variant in BASELINES else "f16"
         if self.yarn:
             settings |= {"rope_scaling": "yarn", "rope_scale": self.yarn[0], "yarn_orig_ctx": self.yarn[1]}
-        return engine_for(self.path, variant, **{"cache_type_k": kind, "cache_type_v": kind} | settings)
+        return parity_engine(self.path, variant, **settings)
 
 
 CASES = {
@@ -44,14 +39,6 @@ CASES = {
     "qwen35-three-value-heads-to-one": Case("qwen35-tiny", "Q4_K", {}, variants=VARIANTS),
     "qwen35-yarn": Case("qwen35-tiny", "Q4_K", {}, yarn=(8, 262144)),
 }
-
-
-def check_prefill_and_decode(engine, peer, ids, variant):
-    """Each row is held to the bound, so that one wrong position can't hide among right ones."""
-    prompt = len(ids) - DECODED
-    ours = [*logits_of(engine, ids[:prompt]), *(logits_of(engine, [token])[0] for token in ids[prompt:])]
-    for row, expected in zip(ours, peer, strict=True):
-        assert_close(row, expected, BASELINE if variant in BASELINES else FAST)
 
 
 @pytest.mark.parametrize(

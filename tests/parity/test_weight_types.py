@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import shape_model
-from tests.parity.comparing import DECODED, check_prefill_and_decode, parity_engine
+from tests.parity.comparing import DECODED, check_prefill_and_decode, parity_engine, peer_without_rounding
 from tests.reference import ops, ternary
 from tests.support.engines import token_ids
 from tests.support.models import made_from, peer_logits_for, tiny_model
-from tests.support.rewriting import f32_copy, finish, floats_of, write_floats, writer_like
-from tests.support.variants import VARIANTS, skip_on_software
+from tests.support.rewriting import finish, floats_of, write_floats, writer_like
+from tests.support.variants import BASELINES, MAIN_VARIANTS, skip_on_software
 from vkbackend.kernels.weights import WEIGHT_TYPES
 
 pytestmark = pytest.mark.slow
@@ -21,14 +21,14 @@ ALL_DIFFERENT = (
 
 
 @pytest.mark.parametrize("mix", [*(name for name in WEIGHT_TYPES if name != "PTQ1_0"), ALL_DIFFERENT])
-def test_a_model_of_each_type(mix):
+@pytest.mark.parametrize("variant", BASELINES)
+def test_a_model_of_each_type(mix, variant):
     path = tiny_model("llama-tiny", mix, layers=1)
-    # For the types that it has no batched kernel for, llama.cpp rounds activations to int8.
-    peer = peer_logits_for(f32_copy(path), IDS)
+    peer = peer_without_rounding(path, IDS)
     if mix != ALL_DIFFERENT:
         skip_on_software()
-    with parity_engine(path, "baseline", ubatch_size=32) as engine:
-        check_prefill_and_decode(engine, peer, IDS, "baseline")
+    with parity_engine(path, variant, ubatch_size=32) as engine:
+        check_prefill_and_decode(engine, peer, IDS, variant)
 
 
 def write_ternary(source, path, equivalent_path=None):
@@ -56,7 +56,7 @@ def write_ternary(source, path, equivalent_path=None):
     return finish(out)
 
 
-@pytest.mark.parametrize("variant", VARIANTS[:3])
+@pytest.mark.parametrize("variant", MAIN_VARIANTS)
 def test_a_rotated_ternary_model_matches_its_f32_equivalent(variant, tmp_path):
     source, path = tiny_model("qwen35-tiny", "F32"), tmp_path / "ternary.gguf"
     peer = peer_logits_for(made_from(source, "unrotated", lambda draft: write_ternary(source, None, draft)), IDS)

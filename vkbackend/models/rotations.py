@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkbackend.formats.gguf_header import StringArray
 from vkbackend.formats.messages import printable
 from vkbackend.kernels.rotation import LARGEST_BLOCK
 from vkbackend.models.hyperparameters import Hyperparameters
@@ -44,6 +45,7 @@ class Rotations:
 
     def _list(self, key: str, *kinds: type) -> list[Any]:
         items = self._keys.get(key, [])
+        items = list(items) if isinstance(items, StringArray) else items
         valid = isinstance(items, list) and all(type(item) in kinds for item in items)
         self._numbers.require(valid, f"a {_PREFIX}{key} that is not a list of {kinds[0].__name__}")
         return list(items)
