@@ -58,6 +58,10 @@ ROWS = {
     "llama-8b-q8_0": Row("llama-8b", "Q8_0"),
     "llama-8b-q4_0": Row("llama-8b", "Q4_0"),
     "llama-3b": Row("llama-3b"),
+    "llama-8b-iq4_xs": Row("llama-8b", "IQ4_XS", targets=(1.0, 0.9)),
+    "llama-8b-iq3_s": Row("llama-8b", "IQ3_S", targets=(1.0, 0.9)),
+    "llama-8b-q3_k": Row("llama-8b", "Q3_K", targets=(1.0, 0.9)),
+    "qwen3moe-30b": Row("qwen3moe-30b", targets=(1.0, 0.9)),
 }
 SETS = {"main": [name for name, row in ROWS.items() if min(row.targets) > 1], "all": list(ROWS)}
 

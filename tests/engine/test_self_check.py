@@ -26,7 +26,7 @@ def checks(monkeypatch, tmp_path):
         planning.find_device(Settings()), kind="integrated", matrix_shape=None, has_matrix_conversions=False
     )
     require(device.choose_tier() == Tier.SUBGROUP, "a device with the subgroup tier")
-    monkeypatch.setattr(planning, "find_device", lambda _: device)
+    monkeypatch.setattr(planning, "find_device", lambda *_: device)
     ran, compare = [], self_check._agrees_with_baseline
     monkeypatch.setattr(self_check, "_agrees_with_baseline", lambda target: ran.append(target.tier) or compare(target))
     return ran
