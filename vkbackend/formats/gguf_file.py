@@ -1,64 +1,44 @@
-"""An open GGUF file: its metadata, its table of tensors, and reads of their bytes."""
+"""An open GGUF model, in one file or split over several."""
 
 import os
-import stat
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from io import FileIO
-from itertools import pairwise
-from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkbackend.errors import Error
-from vkbackend.formats.gguf_header import MAX_ENTRIES, CutShort, Damaged, HeaderReader
-from vkbackend.formats.lookalikes import explain_foreign_file
-from vkbackend.formats.messages import printable, reason
-from vkbackend.formats.tensor_types import FLOAT_TYPES, TENSOR_TYPES_BY_ID, TensorType, to_float32
+from vkbackend.formats.gguf_part import GGUFPart, TensorInfo
+from vkbackend.formats.messages import printable
+from vkbackend.formats.splits import part_names
+from vkbackend.formats.tensor_types import FLOAT_TYPES, to_float32
 
 __all__ = ["GGUFFile", "TensorInfo", "printable"]
 
-MAX_DIMENSIONS = 4
-MAX_TENSOR_VALUES = 1 << 48
-MAX_ALIGNMENT = 1 << 24
-
-_VERSIONS = (2, 3)
-_DEFAULT_ALIGNMENT = 32
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """Where a tensor lies. `shape` has rows first, as in NumPy; `offset` counts from the start of the file."""
-
-    name: str
-    shape: tuple[int, ...]
-    type: TensorType
-    offset: int
-    nbytes: int
+_NOT_MODELS = {
+    "mmproj": "a vision projector, not a language model; pass the file without mmproj in its name",
+    "adapter": "a LoRA adapter, not a model; merge it into its base model with llama-export-lora",
+    "imatrix": "an importance matrix, not a model; pass a file with a quantization in its name, such as Q4_K_M",
+}
+_ONE_SOURCE = "download all the parts from one place"
 
 
 class GGUFFile:
-    """Parses and checks the header on opening. With `header_only`, the tensors' data may be missing."""
+    """Parses and checks the headers on opening. With `header_only`, the tensors' data may be missing.
+
+    Any part of a split model opens the whole. The attributes `path` and `metadata` are then the first part's.
+    """
 
     def __init__(self, path: str | os.PathLike[str], header_only: bool = False) -> None:
-        self.path = Path(path)
-        self.metadata: dict[str, Any] = {}
-        self.tensors: dict[str, TensorInfo] = {}
-        self._lock = threading.Lock()
-        self._closed = False
-        self._idle_handles: list[FileIO] = []
-        self._identity = self._stat()
+        named = GGUFPart(path)
+        self._parts = {named.path: named}
         try:
-            with self._handle() as file:
-                self._read_header(file)
-            self._require_whole_model()
-            if not header_only:
-                self._require_data()
+            self.paths = _paths_of_parts(named)
+            parts = [self._open(each) for each in self.paths]
+            self.path, self.metadata = parts[0].path, parts[0].metadata
+            self.tensors = _join(parts) if len(parts) > 1 else named.tensors
+            _require_language_model(parts[0])
+            for part in () if header_only else parts:
+                part.require_data()
         except BaseException:
             self.close()
             raise
@@ -70,28 +50,17 @@ class GGUFFile:
         self.close()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            while self._idle_handles:
-                self._idle_handles.pop().close()
+        for part in self._parts.values():
+            part.close()
 
     def read_into(self, info: TensorInfo, start: int, buffer: memoryview) -> None:
         """Fills `buffer` from byte `start` of the tensor. Several threads may read at once."""
-        if start < 0 or start + buffer.nbytes > info.nbytes:
-            raise ValueError(f"bytes {start} to {start + buffer.nbytes} lie outside {printable(info.name)}")
-        rest = buffer.cast("B")
-        with self._handle() as file:
-            file.seek(info.offset + start)
-            while rest:
-                count = file.readinto(rest)
-                if not count:
-                    raise self._error(f"ends inside the tensor {printable(info.name)}; download it again")
-                rest = rest[count:]
+        self._parts[info.path].read_into(info, start, buffer)
 
     def read_floats(self, info: TensorInfo) -> NDArray[np.float32]:
         """An F32, F16 or BF16 tensor as float32, in its shape."""
         if info.type.name not in FLOAT_TYPES:
-            raise self._error(
+            raise self._parts[info.path].error(
                 f"stores {printable(info.name)} as {info.type.name}, but it must be F32, F16 or BF16; "
                 "quantize the model again with llama-quantize"
             )
@@ -99,122 +68,60 @@ class GGUFFile:
         self.read_into(info, 0, raw.data)
         return to_float32(raw, info.type.name).reshape(info.shape)
 
-    def _error(self, what: str) -> Error:
-        return Error(f"{printable(self.path, limit=1000)} {what}")
-
-    def _stat(self) -> os.stat_result:
-        try:
-            status = self.path.stat()
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            raise self._error("does not exist; check the path, or download a model with -hf") from None
-        except OSError as error:
-            raise self._error(f"can't be read ({reason(error)}); check the path and its permissions") from None
-        if stat.S_ISDIR(status.st_mode):
-            raise self._error("is a folder; name a .gguf file in it, or make one with `vkinfer convert`")
-        if not stat.S_ISREG(status.st_mode):
-            raise self._error("is not a regular file; save the model to disk first")
-        return status
-
-    @contextmanager
-    def _handle(self) -> Iterator[FileIO]:
-        """Lends a handle to one thread. Windows has no positioned read, so concurrent reads can't share one."""
-        with self._lock:
-            if self._closed:
-                raise ValueError("the GGUF file is closed")
-            file = self._idle_handles.pop() if self._idle_handles else None
-        try:
-            file = file or self._open()
-            yield file
-        except OSError as error:
-            raise self._error(f"can't be read ({reason(error)}); check the disk and the file's permissions") from None
-        finally:
-            if file is not None:
-                with self._lock:
-                    if self._closed:
-                        file.close()
-                    else:
-                        self._idle_handles.append(file)
-
-    def _open(self) -> FileIO:
-        file = FileIO(self.path)
-        if not os.path.samestat(os.fstat(file.fileno()), self._identity):
-            file.close()
-            raise self._error("was replaced while it was being read; run the command again")
-        return file
-
-    def _read_header(self, file: FileIO) -> None:
-        start = file.read(256)
-        if not start.startswith(b"GGUF"):
-            raise self._error(explain_foreign_file(start))
-        file.seek(0)
-        reader = HeaderReader(file)
-        try:
-            reader.take(4)
-            self._check_version(reader.number("I"))
-            tensor_count = reader.count("tensors", MAX_ENTRIES)
-            self.metadata = reader.metadata(reader.count("metadata keys", MAX_ENTRIES))
-            listed = [self._read_tensor_info(reader) for _ in range(tensor_count)]
-            self.tensors = _place(listed, reader.position, self.metadata.get("general.alignment", _DEFAULT_ALIGNMENT))
-        except CutShort:
-            raise self._error("ends inside its header, like an unfinished download; download it again") from None
-        except Damaged as damage:
-            raise self._error(f"is damaged: {damage}; download it again") from None
-
-    def _check_version(self, version: int) -> None:
-        if int.from_bytes(version.to_bytes(4, "little"), "big") in _VERSIONS:
-            raise self._error("is a big-endian GGUF file; download the little-endian version")
-        if version not in _VERSIONS:
-            raise self._error(f"is GGUF version {version}, and only 2 and 3 are read; download a current conversion")
-
-    def _read_tensor_info(self, reader: HeaderReader) -> TensorInfo:
-        name = reader.name()
-        label = f"the tensor {printable(name)}"
-        rank = reader.count(f"dimensions in {label}", MAX_DIMENSIONS, "I")
-        shape = tuple(reversed([reader.number("Q") for _ in range(rank)])) or (1,)
-        type_id, offset = reader.number("I"), reader.number("Q")
-        kind = TENSOR_TYPES_BY_ID.get(type_id)
-        if kind is None:
-            raise self._error(f"stores {label} in the unknown type {type_id}; use another quantization, such as Q4_K_M")
-        if not 0 < prod(shape) <= MAX_TENSOR_VALUES:
-            raise Damaged(f"{label} has the impossible shape {shape}")
-        if shape[-1] % kind.block_values:
-            raise Damaged(
-                f"the rows of {label} have {shape[-1]} values, which is no whole number of {kind.name} blocks"
-            )
-        return TensorInfo(name, shape, kind, offset, prod(shape[:-1]) * kind.row_bytes(shape[-1]))
-
-    def _require_whole_model(self) -> None:
-        if (
-            str(self.metadata.get("general.architecture")) == "clip"
-            or str(self.metadata.get("general.type")) == "mmproj"
-        ):
-            raise self._error("is a vision projector, not a language model; pass the file without mmproj in its name")
-        parts = self.metadata.get("split.count")
-        if isinstance(parts, int) and parts > 1:
-            raise self._error(f"is one of {parts} parts of a model; join them with `llama-gguf-split --merge`")
-
-    def _require_data(self) -> None:
-        size = self._identity.st_size
-        needed = max((info.offset + info.nbytes for info in self.tensors.values()), default=0)
-        if needed > size:
-            raise self._error(
-                f"is truncated, like an unfinished download: it has {size:,} of {needed:,} bytes; download it again"
-            )
+    def _open(self, path: Path) -> GGUFPart:
+        if path not in self._parts:
+            if not os.path.exists(path):
+                raise Error(
+                    f"{printable(path, 1000)} is missing; download all {len(self.paths)} parts of the model into "
+                    "that folder"
+                )
+            self._parts[path] = GGUFPart(path)
+        return self._parts[path]
 
 
-def _place(listed: list[TensorInfo], header_end: int, alignment: object) -> dict[str, TensorInfo]:
-    """Checks the listed offsets, which count from the aligned end of the header, and makes them absolute."""
-    if type(alignment) is not int or not 0 < alignment <= MAX_ALIGNMENT or alignment & (alignment - 1):
-        raise Damaged(f"general.alignment is {printable(alignment)}, not a power of two up to {MAX_ALIGNMENT:,}")
-    data_start = header_end + -header_end % alignment
+def _split_key(part: GGUFPart, key: str) -> int:
+    value = part.metadata.get(f"split.{key}", 0)
+    if type(value) is not int:
+        raise part.error(f"is damaged: split.{key} is {printable(value, 40)}, not a whole number; download it again")
+    return value
+
+
+def _paths_of_parts(named: GGUFPart) -> list[Path]:
+    # A merged file keeps the key, as 0, and may have any name.
+    if (count := _split_key(named, "count")) <= 1:
+        return [named.path]
+    names = part_names(named.path.name)
+    if len(names) != count:
+        raise named.error(
+            f"is one of {count} parts of a model, but is not named so; give the parts their original names, "
+            f"such as MODEL-00001-of-{count:05}.gguf, or {_ONE_SOURCE}"
+        )
+    return [named.path.with_name(name) for name in names]
+
+
+def _join(parts: list[GGUFPart]) -> dict[str, TensorInfo]:
+    """Later parts hold only their number, two counts and tensors, so nothing else can show that one is foreign."""
+    totals = [_split_key(part, "tensors.count") for part in parts]
+    total = max(totals, key=totals.count)
     tensors: dict[str, TensorInfo] = {}
-    for info in listed:
-        if info.name in tensors:
-            raise Damaged(f"the tensor {printable(info.name)} appears twice")
-        if info.offset % alignment or info.offset >> 62:
-            raise Damaged(f"the tensor {printable(info.name)} has the impossible offset {info.offset:,}")
-        tensors[info.name] = replace(info, offset=data_start + info.offset)
-    for first, second in pairwise(sorted(listed, key=lambda info: info.offset)):
-        if first.offset + first.nbytes > second.offset:
-            raise Damaged(f"the tensors {printable(first.name)} and {printable(second.name)} overlap")
+    for index, part in enumerate(parts):
+        number, count = _split_key(part, "no") + 1, max(1, _split_key(part, "count"))
+        if (number, count) != (index + 1, len(parts)):
+            raise part.error(f"holds part {number} of {count}, not {index + 1} of {len(parts)}; {_ONE_SOURCE}")
+        if totals[index] != total:
+            raise part.error(f"is part of another model, with {totals[index]} tensors and not {total}; {_ONE_SOURCE}")
+        if repeated := next((name for name in part.tensors if name in tensors), None):
+            other = printable(tensors[repeated].path.name)
+            raise part.error(f"and {other} both hold {printable(repeated)}, so one is of another split; {_ONE_SOURCE}")
+        tensors |= part.tensors
+    if len(tensors) != total:
+        raise parts[0].error(
+            f"and its other parts hold {len(tensors)} of {total} tensors, so one is of another split; {_ONE_SOURCE}"
+        )
     return tensors
+
+
+def _require_language_model(first: GGUFPart) -> None:
+    is_clip = str(first.metadata.get("general.architecture")) == "clip"
+    if what := _NOT_MODELS.get("mmproj" if is_clip else str(first.metadata.get("general.type"))):
+        raise first.error(f"is {what}")
