@@ -1,20 +1,16 @@
 """Fetching through the real hub client, from a small hub served on this host."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import hf_hub_url
 
 from tests.formats.checkpoints import CONFIG, write_checkpoint
+from tests.formats.splitting import split
+from tests.support.models import tiny_model
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.hub import fetch_model, fetch_source
 
-COMMIT = "a" * 40
 GGUF_FILES = [
     "mmproj-F16.gguf",
     "m-Q4_K_M.gguf",
@@ -25,54 +21,6 @@ GGUF_FILES = [
     "big/m-F32-00001-of-00002.gguf",
     "big/m-F32-00002-of-00002.gguf",
 ]
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        files, path = self.server.files, self.path.partition("?")[0]
-        self.server.requests.append(path)
-        if path == "/api/models/owner/name":
-            listing = {"id": "owner/name", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            body = json.dumps(listing).encode()
-        else:
-            body = files.get(path.split("/", 5)[-1]) if path.startswith("/owner/name/resolve/") else None
-        self.send_response(404 if body is None else 200)
-        body = body or b""
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.end_headers()
-        return body
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.requests = {}, []
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", endpoint)
-    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-    assert hf_hub_url("owner/name", "file").startswith(endpoint), "downloads would leave this host"
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda name, **options: tmp_path / name)
-
-    def stop():
-        server.shutdown()
-        server.server_close()
-
-    yield SimpleNamespace(files=server.files, requests=server.requests, stop=stop)
-    stop()
 
 
 def publish_checkpoint(hub, folder):
@@ -98,8 +46,58 @@ def test_a_quantization_that_cannot_be_had_lists_the_others(hub):
     hub.files.update({name: name.encode() for name in GGUF_FILES})
     with pytest.raises(Error, match=r"no F16 file.*BF16, F32, Q4_K, Q4_K_M, Q8_0, UD-IQ2_M"):
         fetch_model("owner/name:F16")
-    with pytest.raises(Error, match="splits F32 into several files"):
+    del hub.files["big/m-F32-00001-of-00002.gguf"]
+    with pytest.raises(Error, match=r"lacks the part big/m-F32-00001-of-00002\.gguf"):
         fetch_model("owner/name:F32")
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("quant", "file", "others"),
+    [
+        ("Q4_K_XL", "Qwen3-4B-UD-Q4_K_XL.gguf", ["Qwen3-4B-Q4_K_M.gguf"]),
+        ("Q2_K", "Qwen3-4B-Q2_K.gguf", ["m-Q2_K_L.gguf", "m-UD-Q2_K.gguf", "m-IQ2_K.gguf"]),
+        ("", "Qwen3-4B-UD-Q4_K_XL.gguf", ["m-Q8_0.gguf"]),
+        ("", "model.gguf", ["imatrix_unsloth.gguf", "m-imatrix.gguf", "m-f16.imatrix.gguf", "mmproj-F16.gguf"]),
+        ("Q8_0", "gemma-4-E2B-it-Q8_0.gguf", ["mtp-g-Q8_0.gguf", "g.mmproj-Q8_0.gguf"]),
+        ("IQ4_XS", "m-IQ4_XS-imatrix.gguf", ["m-Q8_0.gguf"]),
+        ("PTQ1_0", "Bonsai-27B-PTQ1_0.gguf", ["m-TQ1_0.gguf"]),
+        ("Q6_K", "Q6_K/model.gguf", ["Q8_0/model.gguf"]),
+        ("Q4_0", "m-q4_0.gguf", ["m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_the_right_file_among_names_that_publishers_use(quant, file, others, hub):
+    hub.files.update({name: name.encode() for name in [file, *others]})
+    assert fetch_model(f"owner/name:{quant}".rstrip(":")).read_text() == file
+    assert hub.downloads == [(file, 0)]
+
+
+def test_every_part_is_fetched_and_a_deleted_one_again(hub, tmp_path):
+    parts = split(tiny_model("llama-tiny"), tmp_path / "m-UD-Q4_K_XL", 8)
+    hub.files.update({f"UD-Q4_K_XL/{part.name}": part.read_bytes() for part in parts} | {"m-Q8_0.gguf": b"other"})
+    with GGUFFile(first := fetch_model("owner/name:UD-Q4_K_XL")) as file:
+        assert [path.read_bytes() for path in file.paths] == [part.read_bytes() for part in parts]
+    file.paths[1].resolve().unlink()
+    assert fetch_model("owner/name:UD-Q4_K_XL") == first
+    assert hub.downloads == [(f"UD-Q4_K_XL/{parts[index].name}", 0) for index in (0, 1, 2, 1)]
+    hub.stop()
+    assert fetch_model("owner/name:UD-Q4_K_XL") == fetch_model("owner/name:q4_k_xl") == first
+    file.paths[2].resolve().unlink()
+    with pytest.raises(Error, match=r"connection.*none is complete"):
+        fetch_model("owner/name:UD-Q4_K_XL")
+
+
+def test_offline_the_cache_answers_other_spellings_and_lists_what_it_has(hub, monkeypatch):
+    hub.files.update({name: name.encode() for name in GGUF_FILES})
+    path = fetch_model("owner/name:Q8_0")
+    hub.requests.clear()
+    with monkeypatch.context() as offline:
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        assert fetch_model("owner/name") == path
+        with pytest.raises(Error, match=r"can't download owner/name.*already downloaded: Q8_0$"):
+            fetch_model("owner/name:BF16")
+    assert hub.requests == []
+    assert fetch_model("owner/name").read_text() == "m-Q4_K_M.gguf"
 
 
 def test_safetensors_are_converted_once_and_work_offline(hub, tmp_path):

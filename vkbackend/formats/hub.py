@@ -13,15 +13,15 @@ from vkbackend.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, shard_names
 from vkbackend.formats.hub_repository import Repository
 from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.progress import Progress
+from vkbackend.formats.splits import model_stem, part_names
 
 # Raise it when the converter's output or the cache's layout changes, so that older entries are left alone.
 CACHE_VERSION = 1
 
 _REPOSITORY = re.compile(r"\w[\w.\-]{0,95}(/\w[\w.\-]{0,95})?", re.ASCII)
 _QUANT = re.compile(r"\w[\w.\-]{0,63}", re.ASCII)
-_QUANT_IN_NAME = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)(?![A-Z0-9])")
-_SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
-_PREFERRED_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16")
+_QUANT_IN_NAME = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:(?:I|P?T?)Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)(?![A-Z0-9])")
+_PREFERRED_QUANTS = ("Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "Q4_0", "Q8_0", "F16", "BF16")
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -32,7 +32,7 @@ _TOKENIZER_FILES = (
 
 
 def fetch_model(spec: str, progress: Progress | None = None) -> Path:
-    """The GGUF file for `REPO[:QUANT]`. One fetched before is returned without touching the network."""
+    """The GGUF file for `REPO[:QUANT]`, or its first part. One fetched before needs no network."""
     name, colon, quant = spec.strip().partition(":")
     if not _REPOSITORY.fullmatch(name) or (colon and not _QUANT.fullmatch(quant)):
         raise SettingError(f"-hf '{printable(spec)}' is malformed; write OWNER/NAME or OWNER/NAME:QUANT")
@@ -42,7 +42,8 @@ def fetch_model(spec: str, progress: Progress | None = None) -> Path:
     # The hub's client keeps downloads in its own cache; a note here says which of them answered this request.
     note = entry / f"{quant or 'default'}.path"
     with suppress(OSError, ValueError):
-        if (noted := Path(note.read_text("utf-8"))).is_file():
+        noted = Path(note.read_text("utf-8"))
+        if all(noted.with_name(part).is_file() for part in part_names(noted.name)):
             return noted
 
     repository = Repository(name, progress)
@@ -51,11 +52,12 @@ def fetch_model(spec: str, progress: Progress | None = None) -> Path:
     except OSError as error:
         raise Error(f"can't create {printable(entry, 1000)}: {reason(error)}; make that folder writable") from None
     if any(map(_is_model, repository.files)):
-        model = repository.download(_choose_gguf(repository, quant))
+        model, *_ = map(repository.download, _choose_gguf(repository, quant))
     else:
         model = _converted(repository, quant or "F16", entry, progress)
-    with atomic_path(note) as temporary:
-        temporary.write_text(str(model), "utf-8")
+    if not repository.unreachable:  # else the hub may have a better answer next time
+        with atomic_path(note) as temporary:
+            temporary.write_text(str(model), "utf-8")
     return model
 
 
@@ -70,29 +72,36 @@ def fetch_source(repo_or_folder: str | os.PathLike[str], progress: Progress | No
 
 
 def _is_model(file: str) -> bool:
-    return file.lower().endswith(".gguf") and not re.search("mmproj|imatrix", file.lower().rpartition("/")[2])
+    """Not a vision projector, a separate draft head or an importance matrix. Models may be named after the last."""
+    name = file.rpartition("/")[2].upper()
+    if "IMATRIX" in name and (name.startswith("IMATRIX") or ".IMATRIX." in name or not _QUANT_IN_NAME.search(name)):
+        return False
+    return name.endswith(".GGUF") and "MMPROJ" not in name and not name.startswith("MTP-")
 
 
 def _quant_of(file: str) -> str:
-    stem = file.rpartition("/")[2][: -len(".gguf")].upper()
-    return str((_QUANT_IN_NAME.findall(stem) or [stem])[-1])
+    """The last one in the file's name or else its folder's. Failing both, the name stands for it."""
+    stem = model_stem(file).upper()
+    return str((_QUANT_IN_NAME.findall(stem) or [stem.rpartition("/")[2]])[-1])
 
 
-def _choose_gguf(repository: Repository, quant: str) -> str:
+def _choose_gguf(repository: Repository, quant: str) -> list[str]:
+    """The parts of the model, in order."""
     # Where files share a quantization the shortest name wins, which puts a whole file before a split one.
     files = sorted(filter(_is_model, repository.files), key=lambda file: (len(file), file), reverse=True)
+    if repository.unreachable:
+        files = [file for file in files if repository.files.issuperset(part_names(file))]
     by_quant = {_quant_of(file): file for file in files}
-    wanted = (quant, f"UD-{quant}") if quant else _PREFERRED_QUANTS if len(by_quant) > 1 else tuple(by_quant)
+    wanted = (quant, f"UD-{quant}") if quant else (*_PREFERRED_QUANTS, *(by_quant if len(by_quant) == 1 else ()))
     choices = printable(", ".join(sorted(by_quant)), 1000)
     file = next((by_quant[name] for name in wanted if name in by_quant), None)
+    if file is None and repository.unreachable:
+        raise Error(f"{repository.unreachable}, or choose one already downloaded: {choices or 'none is complete'}")
     if file is None:
         raise Error(f"{repository.name} has no {wanted[0]} file; write {repository.name}:QUANT with one of {choices}")
-    if _SPLIT_SUFFIX.search(file):
-        raise Error(
-            f"{repository.name} splits {printable(_quant_of(file))} into several files; choose another of {choices}, "
-            "or download the parts and join them with `llama-gguf-split --merge`"
-        )
-    return file
+    if missing := next((part for part in part_names(file) if part not in repository.files), None):
+        raise Error(f"{repository.name} lacks the part {printable(missing)}; choose another of {choices}")
+    return part_names(file)
 
 
 def _converted(repository: Repository, quant: str, entry: Path, progress: Progress | None) -> Path:

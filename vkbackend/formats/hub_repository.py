@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vkbackend.errors import Error
+from vkbackend.formats.hub_cache import cached_files, download_resumably
 from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.progress import Progress
 
@@ -14,31 +15,40 @@ _LISTING_TIMEOUT_SECONDS = 30
 
 
 class Repository:
-    """`files` are those on the hub or, when it can't be reached, those that were downloaded before."""
+    """`files` are those on the hub or, when `unreachable` says why it failed, those that were downloaded before."""
 
     def __init__(self, name: str, progress: Progress | None) -> None:
-        from huggingface_hub import HfApi, try_to_load_from_cache
+        from huggingface_hub import HfApi
 
         self.name = name
         self._progress = progress
         self._api = HfApi(library_name="vkinfer")
-        self._snapshot: Path | None = None
+        self._cached: dict[str, Path] = {}
+        self.unreachable: Error | None = None
         try:
             info = self._api.model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
             self.files = {sibling.rfilename for sibling in info.siblings or ()}
         except Exception as error:  # the client's HTTP library, and so its errors, differ between releases
-            config = None if isinstance(error, ValueError) else try_to_load_from_cache(name, "config.json")
-            if not isinstance(config, str):
-                raise self._failure(name, error) from None
-            self._snapshot = Path(config).parent
-            self.files = {path.name for path in self._snapshot.iterdir()}
+            self.unreachable = self._failure(name, error)
+            self._cached = {} if isinstance(error, ValueError) else cached_files(name)
+            self.files = set(self._cached)
+            if not any(file == "config.json" or file.lower().endswith(".gguf") for file in self.files):
+                raise self.unreachable from None
 
     def download(self, file: str) -> Path:
-        if self._snapshot:
-            return self._snapshot / file
+        if self.unreachable:
+            if file not in self._cached:
+                raise self.unreachable
+            return self._cached[file]
+        label = f"Downloading {printable(file)}"
         try:
-            bar = _progress_bar(f"Downloading {printable(file)}", self._progress)
-            return Path(self._api.hf_hub_download(self.name, file, tqdm_class=bar))
+            blob = download_resumably(self.name, file, label, self._progress)
+            path = Path(self._api.hf_hub_download(self.name, file, tqdm_class=_progress_bar(label, self._progress)))
+            if blob and not path.is_symlink():  # the client has made a copy
+                blob.unlink(missing_ok=True)
+            return path
+        except Error:
+            raise
         except Exception as error:
             raise self._failure(f"{printable(file)} from {self.name}", error) from None
 
