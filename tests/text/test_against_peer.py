@@ -1,6 +1,5 @@
 """Our token ids equal llama-tokenize's."""
 
-import random
 from itertools import pairwise
 
 import pytest
@@ -11,6 +10,7 @@ from tests.text.vocabularies import (
     ALL_SAMPLES,
     PROSE,
     SAMPLES,
+    SHUFFLED,
     byte_level_settings,
     in_memory,
     load_tokenizer,
@@ -19,9 +19,6 @@ from tests.text.vocabularies import (
     write_vocabulary,
 )
 from vkbackend.text.pre_tokenizers import PRE_TOKENIZERS
-
-# Every kind of character next to every other, which no written sample manages.
-SHUFFLED = "".join(random.Random(1).choices([*sorted(set(ALL_SAMPLES)), *" \n'sA1" * 25], k=6000))
 
 
 @pytest.mark.slow

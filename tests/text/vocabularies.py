@@ -29,6 +29,8 @@ SAMPLES = {
     "special": "<|im_start|>user\nHi <tool> x<tool>>y<|im_end|><|im_end|> <s>a</s> b<unk>",
 }
 ALL_SAMPLES = "\n".join(SAMPLES.values())
+# Every kind of character next to every other, which no written sample manages.
+SHUFFLED = "".join(random.Random(1).choices([*sorted(set(ALL_SAMPLES)), *" \n'sA1" * 25], k=6000))
 
 
 def write_vocabulary(path, settings):

@@ -1,6 +1,6 @@
 """Byte-level BPE, as in GPT-2, Llama 3 and Qwen."""
 
-from vkbackend.text.merging import merge_pairs
+from vkbackend.text.merging import merge_pairs, rank_merges
 from vkbackend.text.pre_tokenizers import find_pre_tokenizer
 from vkbackend.text.vocabulary import Vocabulary
 
@@ -18,9 +18,7 @@ class ByteLevelBPE:
         self._ids = vocabulary.ids
         self._rules = find_pre_tokenizer(vocabulary.setting("pre", "") or "default")
         self.default_add_bos = self._rules.add_bos
-        merges = list(vocabulary.strings("merges"))
-        # Built backwards, so that a repeated merge keeps its first rank.
-        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+        self._ranks = rank_merges(vocabulary.strings("merges"))
 
     def split(self, text: str) -> list[str]:
         return self._rules.split(text)

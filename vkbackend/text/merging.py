@@ -1,10 +1,15 @@
 """Pair merging, the step that byte-level BPE and SentencePiece share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
 
 _POSITION_BITS = 32
+
+
+def rank_merges(merges: Sequence[str]) -> dict[str, int]:
+    # Built backwards, so that a repeated merge keeps its first rank.
+    return dict(zip(reversed(list(merges)), reversed(range(len(merges))), strict=True))
 
 
 def merge_pairs(word: str, ranks: Mapping[str, int], separator: str) -> list[str]:

@@ -9,10 +9,14 @@ import numpy as np
 
 from vkbackend.errors import Error
 from vkbackend.text.byte_level import ByteLevelBPE
-from vkbackend.text.sentence_piece import SentencePiece
+from vkbackend.text.sentence_piece import Gemma4BPE, SentencePiece
 from vkbackend.text.vocabulary import TokenKind, Vocabulary
 
-_SCHEMES: dict[str, type[ByteLevelBPE] | type[SentencePiece]] = {"gpt2": ByteLevelBPE, "llama": SentencePiece}
+_SCHEMES: dict[str, type[ByteLevelBPE] | type[SentencePiece]] = {
+    "gpt2": ByteLevelBPE,
+    "llama": SentencePiece,
+    "gemma4": Gemma4BPE,
+}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Many files name only one of the tokens that end a reply, and some mark these as ordinary text.
@@ -20,12 +24,16 @@ _ENDING_TOKENS = (
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|im_end|>",
+    "<|fim_pad|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end|>",
     "<end_of_turn>",
     "<end_of_utterance>",
     "<turn|>",
+    "<|tool_response>",
     "<eos>",
     "</s>",
     "<EOT>",
@@ -41,7 +49,7 @@ class Tokenizer:
         if name not in _SCHEMES:
             raise Error(
                 f"the model's tokenizer {name[:60]!r} is not supported; "
-                "use a model with a byte-level BPE (gpt2) or SentencePiece (llama) vocabulary"
+                "use a model with a byte-level BPE (gpt2), SentencePiece (llama) or gemma4 vocabulary"
             )
         vocabulary = Vocabulary(metadata)
         self._scheme = scheme = _SCHEMES[name](vocabulary)
@@ -49,10 +57,15 @@ class Tokenizer:
         self.size = len(self._tokens)
         self.bos = vocabulary.token_id("bos", scheme.default_bos)
         self.eos = vocabulary.token_id("eos", scheme.default_eos)
-        self.add_bos = vocabulary.setting("add_bos_token", scheme.default_add_bos) and self.bos is not None
+        # Gemma 4 needs its BOS, although early files say otherwise.
+        wants_bos = vocabulary.setting("add_bos_token", scheme.default_add_bos) or name == "gemma4"
+        self.add_bos = wants_bos and self.bos is not None
         self._add_eos = vocabulary.setting("add_eos_token", False)
 
         named = [vocabulary.ids[token] for token in _ENDING_TOKENS if token in vocabulary.ids]
+        if "<|tool_response>" in vocabulary.ids and (tag := vocabulary.ids.get("</s>")) is not None:
+            named.remove(tag)  # to Gemma 4 it is HTML
+            self._kinds[tag] = TokenKind.NORMAL
         self._kinds[named] = TokenKind.CONTROL
         endings = [self.eos, *named, *map(vocabulary.token_id, _ENDING_ROLES)]
         self.end_of_generation = frozenset(index for index in endings if index is not None)
