@@ -2,13 +2,14 @@
 
 import re
 import shutil
+import struct
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from tests.cli.running import PROSE, in_new_process
-from tests.support.models import tiny_model
+from tests.formats.splitting import split
 
 LOADING_COMMANDS = [("run", "-p", "hi"), ("bench",), ("perplexity", "-f", PROSE)]
 MODEL_COMMANDS = [*LOADING_COMMANDS, ("plan",), ("tokenize", "-p", "hi")]
@@ -49,6 +50,13 @@ def test_a_truncated_model(command, kept, vkinfer, tiny, tmp_path):
     vkinfer(*command, "-m", cut).refused(1, cut, "download it again")
 
 
+@pytest.mark.parametrize("command", MODEL_COMMANDS, ids=lambda command: command[0])
+def test_a_missing_part(command, vkinfer, tiny, tmp_path):
+    first, second, _ = split(tiny, tmp_path / "model", 8)
+    second.unlink()
+    vkinfer(*command, "-m", first).refused(1, second, "is missing", "3 parts")
+
+
 def test_a_file_that_is_mistaken_for_a_model(vkinfer, tmp_path):
     weights, pointer = tmp_path / "model.safetensors", tmp_path / "model.gguf"
     safetensors.numpy.save_file({"weight": np.zeros(4, np.float32)}, weights)
@@ -63,8 +71,10 @@ def test_an_unsupported_architecture_or_weight_type(command, vkinfer, tiny, tmp_
     other = tmp_path / "other.gguf"
     other.write_bytes(tiny.read_bytes().replace(b"llama", b"mamba"))
     vkinfer(*command, "-m", other).refused(1, other.name, "mamba", "llama")
-    exotic = tiny_model("llama-tiny", "Q8_0,ffn_up=IQ1_S")
-    vkinfer(*command, "-m", exotic).refused(1, exotic.name, "IQ1_S", "Q4_K")
+    # Each tensor's entry ends with its two dimensions and its type, here Q4_K (12) made into Q1_0 (41).
+    entry = b"blk.1.ffn_up.weight" + struct.pack("<IQQ", 2, 256, 512)
+    other.write_bytes(tiny.read_bytes().replace(entry + bytes([12]), entry + bytes([41])))
+    vkinfer(*command, "-m", other).refused(1, other.name, "blk.1.ffn_up.weight", "Q1_0", "Q4_K", "IQ4_XS")
 
 
 def test_a_prompt_longer_than_the_context(vkinfer, tiny, tmp_path):
