@@ -197,3 +197,11 @@ def test_a_wrong_conversion(vkinfer, tmp_path):
     vkinfer("convert", tmp_path, tmp_path / "no" / "out.gguf").refused(1, "out.gguf")
     vkinfer("convert", tmp_path, tmp_path / "out.gguf", "--outtype", "q2").refused(2, "q2", "q8_0")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_report_never_replaces_another_part_of_the_model(vkinfer, tmp_path):
+    first, second = (tmp_path / f"model-0000{number}-of-00002.gguf" for number in (1, 2))
+    second.write_bytes(b"weights")
+    outcome = vkinfer("run", "-m", first, "-p", "a", "--report", second)
+    assert outcome.status == 1 and "would overwrite" in outcome.err
+    assert second.read_bytes() == b"weights"

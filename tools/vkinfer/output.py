@@ -11,6 +11,7 @@ from typing import Any
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.atomic import atomic_path
 from vkbackend.formats.messages import printable, reason
+from vkbackend.formats.splits import part_names
 
 JSON_VERSION = 1
 
@@ -66,9 +67,10 @@ def output_file(flag: str, path: str | None, inputs: Iterable[str | Path | None]
         return
     if not path:
         raise SettingError(f"{flag} is empty; name a file")
-    for source in inputs:
+    # A model's other parts are inputs too.
+    for source in (Path(each).parent / name for each in inputs if each for name in part_names(Path(each).name)):
         with suppress(OSError, ValueError):
-            if source and os.path.isfile(path) and os.path.samefile(source, path):
+            if os.path.isfile(path) and os.path.samefile(source, path):
                 raise Error(f"{flag} {printable(path, 1000)} would overwrite this command's input; name another file")
     with atomic_path(path) as draft:
         yield draft

@@ -63,7 +63,8 @@ class Completion:
             engine.feed(self.ids, progress)
             self._prompt_seconds = time.perf_counter() - started
             return
-        banned = [token for token in self._endings if self._sampling.ignore_eos and token < engine.plan.vocab_size]
+        unwanted = {*engine.plan.suppressed_tokens, *(self._endings if self._sampling.ignore_eos else ())}
+        banned = sorted(token for token in unwanted if 0 <= token < engine.plan.vocab_size)
         for step, token in enumerate(engine.generate(self.ids, self._sampling, max_tokens, banned, progress)):
             elapsed = time.perf_counter() - started
             self._prompt_seconds = self._prompt_seconds or elapsed

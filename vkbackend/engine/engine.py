@@ -302,9 +302,7 @@ def _not_finite() -> Error:
 
 def _sampler_fields(sampling: Sampling, banned: Sequence[int]) -> dict[str, Any]:
     if len(banned) > MAX_BANNED:
-        raise Error(
-            f"the model has {len(banned)} end tokens, and only {MAX_BANNED} can be ignored; leave --ignore-eos out"
-        )
+        raise Error(f"{len(banned)} tokens would be ruled out, but at most {MAX_BANNED} can be; leave --ignore-eos out")
     penalties = {name: getattr(sampling, name) for name in ("repeat_penalty", "presence_penalty", "frequency_penalty")}
     return penalties | {
         "seed": secrets.randbits(32) if sampling.seed is None else sampling.seed,

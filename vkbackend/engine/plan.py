@@ -6,6 +6,8 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from vkalloc import LimitError, format_size
 from vkbackend.device.capabilities import Capabilities, Tier
 from vkbackend.device.kompute import BorrowedManager
@@ -64,6 +66,12 @@ class Plan:
     @property
     def metadata(self) -> dict[str, Any]:
         return dict(self.steps.store.numbers.metadata)
+
+    @property
+    def suppressed_tokens(self) -> list[int]:
+        """Those that the file says must never be generated."""
+        listed = self.steps.store.numbers.metadata.get("tokenizer.ggml.suppress_tokens")
+        return list(map(int, listed)) if isinstance(listed, np.ndarray) and listed.dtype.kind in "iu" else []
 
     @property
     def fits(self) -> bool:

@@ -56,6 +56,9 @@ class Line(NamedTuple):
 def stress(settings: Settings, file: GGUFFile | None = None, progress: Progress | None = None) -> dict[str, Any]:
     cache_types = settings.cache_type_k, settings.cache_type_v
     target = make_target(settings, find_device(settings))
+    if not settings.kv_scratch_size:  # a small budget should go to the cache
+        window = min(target.tuning.scratch_mebibytes << 20, (target.limits.memory_budget or 0) // 4)
+        target = replace(target, kv_scratch_bytes=max(window, 1))
     heads, kv_heads, size = _shape_of(file, cache_types, target) if file else _QWEN35_2B
     format = CacheFormat(kv_heads, size, cache_types)
     with limits_as_errors():

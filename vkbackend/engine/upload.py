@@ -75,7 +75,7 @@ def _loads(steps: Steps) -> Iterator[list[_Piece]]:
     capacity, alignment = steps.transfers[0].size, steps.target.limits.alignment
     pieces: list[_Piece] = []
     offset = 0
-    for info, matrix in sorted(steps.store.matrices.items(), key=lambda item: item[0].offset):
+    for info, matrix in sorted(steps.store.matrices.items(), key=lambda item: (item[0].path, item[0].offset)):
         for part in matrix.parts:
             rows = part.rows
             while rows:

@@ -25,6 +25,6 @@ ARCHITECTURES: dict[str, Callable[[Inventory], Decoder]] = {
 def build_model(store: Inventory) -> Decoder:
     """Refuses a file that holds anything which the model would leave out."""
     model = ARCHITECTURES[store.numbers.architecture](store)
-    store.numbers.require_all_honoured()
+    store.numbers.require_all_honoured(store.context.capacity)
     store.require_all_used()
     return model

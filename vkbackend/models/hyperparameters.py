@@ -80,9 +80,11 @@ class Hyperparameters:
         if not condition:
             raise self.error(f"has {what}, which is not supported; use another model")
 
-    def require_all_honoured(self) -> None:
+    def require_all_honoured(self, context: int) -> None:
         for key in sorted(_NEUTRAL_VALUES.keys() - self._read):
             value = self.get(key, _NEUTRAL_VALUES[key][0])
+            if key == "attention.sliding_window" and type(value) is int and value >= context:
+                continue
             if any(item not in _NEUTRAL_VALUES[key] for item in (value if isinstance(value, list) else [value])):
                 raise self.error(
                     f"has {self.architecture}.{key} = {printable(value, 40)}, which would change the result but is not "

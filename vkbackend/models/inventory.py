@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import accumulate, dropwhile
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkalloc import Limits, align_up
+from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile, TensorInfo
 from vkbackend.formats.messages import printable
 from vkbackend.formats.tensor_types import FLOAT_TYPES, TensorType
@@ -24,6 +26,9 @@ from vkbackend.models.rotations import Rotations
 
 # Ages in a ring are compared as floats.
 _LONGEST_WINDOW = 1 << 22
+
+Stacked = list[tuple[Matrix, list[int]]]
+"""Matrices, each with the rows where its parts start."""
 
 
 class ContextOptions(NamedTuple):
@@ -58,14 +63,15 @@ class Inventory:
             raise self.numbers.error(f"lacks the tensor {name}; download it again, or use another conversion")
         info = self.tensors[name]
         self._unused.discard(name)
-        if info.shape != shape:
-            raise self.numbers.error(
-                f"has {name} of shape {info.shape}, where its metadata implies {shape}; "
-                "check any --override-kv, or download it again"
+        if _essential(info.shape) != _essential(shape):
+            raise Error(
+                f"{printable(info.path, limit=1000)} has {name} of shape {info.shape}, "
+                f"where its metadata implies {shape}; check any --override-kv, or download it again"
             )
         if info.type.name not in types:
-            raise self.numbers.error(
-                f"stores {name} as {info.type.name}, which is not supported; use a file with only {', '.join(types)}"
+            raise Error(
+                f"{printable(info.path, limit=1000)} stores {name} as {info.type.name}, which is not supported; "
+                f"use a file with only {', '.join(types)}"
             )
         return info
 
@@ -91,6 +97,13 @@ class Inventory:
         gate_type, up_type = (self.info(name, *shape, types=WEIGHT_TYPES).type for name in (gate, up))
         self.numbers.require(len({gate, up} & self.rotations.names) != 1, f"only one of {gate} and {up} rotated")
         return self.matrix(gate, *shape, partner=up_type), self.matrix(up, *shape, partner=gate_type)
+
+    def stacked(self, block: str, width: int, whole: str, parts: dict[str, int]) -> Stacked:
+        """Matrices with one input, given with their rows. Newer files hold them as one tensor, named `whole`."""
+        if (name := f"{block}.{whole}.weight") in self.tensors:
+            *starts, rows = accumulate(parts.values(), initial=0)
+            return [(self.matrix(name, rows, width), starts)]
+        return [(self.matrix(f"{block}.{part}.weight", rows, width), [0]) for part, rows in parts.items()]
 
     def ignore(self, *prefixes: str) -> None:
         """For tensors that a file may hold, but that rightly take no part in the result."""
@@ -148,3 +161,8 @@ class Inventory:
         self._limits.check_binding(tensor.size, "a layer's vector or state")
         self.buffers.append(tensor.buffer)
         return tensor
+
+
+def _essential(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Leading dimensions of one mean nothing, and some writers keep them."""
+    return tuple(dropwhile(lambda size: size == 1, shape))

@@ -7,10 +7,10 @@ from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.attention import Attention, Rope, attention
 from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.cache import LayerCache, is_quantized
-from vkbackend.kernels.product import add_linear, project, swiglu
+from vkbackend.kernels.product import Projection, add_linear, project, swiglu
 from vkbackend.kernels.rows import Norm, add_bias, add_normalised
-from vkbackend.kernels.weights import Matrix
-from vkbackend.models.inventory import Inventory
+from vkbackend.kernels.weights import ROW_MULTIPLE, Matrix
+from vkbackend.models.inventory import Inventory, Stacked
 
 _LARGEST_HEAD = 512
 
@@ -26,6 +26,11 @@ def head_size(store: Inventory, key_suffix: str = "") -> int:
         if is_quantized(kind) and size % 32:
             raise Error(f"{flag} {kind} needs a head size that is a multiple of 32, not {size}; use {flag} f16")
     return size
+
+
+def project_parts(g: Builder, x: Tensor, stacked: Stacked, norm: Norm) -> Projection:
+    y, columns = project(g, x, *(matrix for matrix, _ in stacked), norm=norm)
+    return Projection(y, tuple(first + row for first, (_, rows) in zip(columns, stacked, strict=True) for row in rows))
 
 
 class Branch(NamedTuple):
@@ -74,10 +79,10 @@ class SelfAttention:
             del rows["attn_v"]
 
         self.attn_norm = store.norm(f"{block}.attn_norm.weight", width)
-        self.inputs = [store.matrix(f"{block}.{name}.weight", count, width) for name, count in rows.items()]
+        self.inputs = store.stacked(block, width, "attn_qkv", rows)
         self.bias = None
         if f"{block}.attn_q.bias" in store.tensors:
-            numbers.require(all(matrix.columns == matrix.rows for matrix in self.inputs), "biases on so few heads")
+            numbers.require(all(count % ROW_MULTIPLE == 0 for count in rows.values()), "biases on so few heads")
             self.bias = store.floats(*(store.info(f"{block}.{name}.bias", count) for name, count in rows.items()))
         post_norm = store.norm(f"{block}.post_attention_norm.weight", width) if style.post_norm else None
         self.output = Branch(store.matrix(f"{block}.attn_output.weight", width, heads * size), post_norm)
@@ -91,7 +96,7 @@ class SelfAttention:
         )
 
     def __call__(self, g: Builder, x: Tensor) -> None:
-        qkv = project(g, x, *self.inputs, norm=self.attn_norm)
+        qkv = project_parts(g, x, self.inputs, self.attn_norm)
         tensor = add_bias(g, qkv.tensor, self.bias) if self.bias else qkv.tensor
         columns = (*qkv.columns, qkv.columns[-1], qkv.columns[-1])[:3]
         self.output.add(g, x, attention(g, qkv._replace(tensor=tensor, columns=columns), self.heads))

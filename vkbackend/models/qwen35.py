@@ -6,11 +6,10 @@ from functools import partial
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.delta import CONVOLUTION_TAPS, HEAD_SIZES, DeltaNet, delta_net
-from vkbackend.kernels.product import Projection, add_linear, project
-from vkbackend.kernels.weights import Matrix
+from vkbackend.kernels.product import add_linear
 from vkbackend.models.decoder import Block, Decoder, Layer
 from vkbackend.models.inventory import Inventory
-from vkbackend.models.layers import AttentionStyle, FeedForward, SelfAttention, head_size
+from vkbackend.models.layers import AttentionStyle, FeedForward, SelfAttention, head_size, project_parts
 from vkbackend.models.mixture import Mixture
 from vkbackend.models.rope import load_rope
 
@@ -49,8 +48,8 @@ class GatedDeltaNet:
         values, channels = value_heads * size, (2 * key_heads + value_heads) * size
         self.attn_norm = store.norm(f"{block}.attn_norm.weight", width)
         self.inputs = [
-            *_whole_or_parts(store, block, width, "attn_qkv_gate", attn_qkv=channels, attn_gate=values),
-            *_whole_or_parts(store, block, width, "ssm_beta_alpha", ssm_beta=value_heads, ssm_alpha=value_heads),
+            *store.stacked(block, width, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values}),
+            *store.stacked(block, width, "ssm_beta_alpha", {"ssm_beta": value_heads, "ssm_alpha": value_heads}),
         ]
         self.ssm_out = store.matrix(f"{block}.ssm_out.weight", width, values)
         if self.ssm_out.rotation and store.rotations.groups_value_heads:
@@ -68,16 +67,4 @@ class GatedDeltaNet:
         )
 
     def __call__(self, g: Builder, x: Tensor) -> None:
-        y, starts = project(g, x, *(matrix for matrix, _ in self.inputs), norm=self.attn_norm)
-        columns = tuple(start + row for start, (_, rows) in zip(starts, self.inputs, strict=True) for row in rows)
-        add_linear(g, x, delta_net(g, Projection(y, columns), self.heads), self.ssm_out)
-
-
-def _whole_or_parts(
-    store: Inventory, block: str, width: int, whole: str, **parts: int
-) -> list[tuple[Matrix, list[int]]]:
-    """Newer files fuse two matrices into one. Returns each matrix, and the rows where its parts start."""
-    if (name := f"{block}.{whole}.weight") in store.tensors:
-        first, second = parts.values()
-        return [(store.matrix(name, first + second, width), [0, first])]
-    return [(store.matrix(f"{block}.{part}.weight", rows, width), [0]) for part, rows in parts.items()]
+        add_linear(g, x, delta_net(g, project_parts(g, x, self.inputs, self.attn_norm), self.heads), self.ssm_out)

@@ -37,6 +37,7 @@ def load_rope(store: Inventory, head_size: int, *, halves: bool, sliding: bool =
         )
         low, high = max(0, math.floor(fast)), min(dimensions - 1, math.ceil(slow))
         slowed, magnitude = np.clip((pairs - low) / max(0.001, high - low), 0, 1), 1 + 0.1 * math.log(max(scale, 1))
+        magnitude *= numbers.number("rope.scaling.yarn_attn_factor", 1.0)
     radians = base ** (-2 * pairs / dimensions) * (1 - slowed + slowed / scale)
     divisors = (
         store.info("rope_freqs.weight", len(pairs)) if "rope_freqs.weight" in store.tensors and not sliding else None
