@@ -1,4 +1,4 @@
-# make demo     install what is missing and complete a prompt with a small real model
+# make demo     install what is missing and answer a question with a small real model
 # make test     the linters and every test
 # make quick    the tests that aren't marked slow
 # make lint     the linters alone
@@ -13,7 +13,7 @@ INSTALLED_DEV := .venv/.installed-dev
 .PHONY: demo test quick lint kompute shaders system
 
 demo: $(INSTALLED)
-	$(BIN)/vkinfer run -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "The capital of France is" -n 32 --temp 0
+	$(BIN)/vkinfer chat -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "What is the capital of France?" -n 32 --temp 0
 
 test: lint
 	$(BIN)/pytest -n 2

@@ -23,6 +23,9 @@ _GROUPS: dict[str, dict[str, Flag]] = {
         "ctx_size": Flag("-c --ctx-size", "N", "tokens of context; 0 is the trained length"),
         "batch_size": Flag("-b --batch-size", "N", "an upper bound on -ub"),
         "ubatch_size": Flag("-ub --ubatch-size", "N", "prompt tokens in one step"),
+        "ctx_checkpoints": Flag(
+            "--ctx-checkpoints", "N", "turns of a chat that a recurrent or sliding model can go back to"
+        ),
         "rope_scaling": Flag("--rope-scaling", "KIND", f"{', '.join(ROPE_SCALINGS)}; by default the model's"),
         "rope_scale": Flag("--rope-scale", "X", "stretch the trained context by this factor"),
         "rope_freq_base": Flag("--rope-freq-base", "X", "RoPE's base; by default the model's"),
@@ -71,10 +74,12 @@ def add_model(parser: argparse.ArgumentParser, required: bool = True) -> None:
     source.add_argument("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face repository")
 
 
-def add_prompt(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_argument_group("prompt").add_mutually_exclusive_group(required=True)
+def add_prompt(parser: argparse.ArgumentParser, required: bool = True) -> Group:
+    group = parser.add_argument_group("prompt")
+    source = group.add_mutually_exclusive_group(required=required)
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text, as it stands")
     source.add_argument("-f", "--file", metavar="FILE", help="a file with the text; - is standard input")
+    return group
 
 
 def add_settings(parser: argparse.ArgumentParser, swept: Collection[str] = ()) -> None:

@@ -14,6 +14,7 @@ from vkinfer.parser import Parser, suggestion
 
 COMMANDS = {
     "run": "complete a prompt",
+    "chat": "converse through the model's chat template",
     "probe": "list the Vulkan devices, their limits and features",
     "plan": "show what a model would allocate, and the largest context that fits",
     "stress": "test long contexts on this device, with no model",
@@ -64,7 +65,7 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise SettingError(f"{name!r} is not a command; {suggestion(name, COMMANDS, 'begin with one of')}")
 
-    if name == "run":
+    if name in ("run", "chat"):
         start_driver_early()
     command = import_module(f"vkinfer.{name}")
     parser = Parser(name, COMMANDS[name])

@@ -35,7 +35,7 @@ class Completion:
 
     def __init__(self, tokenizer: Tokenizer, ids: Sequence[int], sampling: Sampling, stop: Iterable[str] = ()) -> None:
         self.ids = ids
-        self.generated = 0
+        self.cached = self.generated = 0
         self._prompt_seconds = 0.0
         self.context_full = False
         self._sampling = sampling
@@ -46,7 +46,7 @@ class Completion:
 
     @property
     def prompt_per_second(self) -> float | None:
-        return len(self.ids) / self._prompt_seconds if self._prompt_seconds else None
+        return (len(self.ids) - self.cached) / self._prompt_seconds if self._prompt_seconds else None
 
     @property
     def generated_per_second(self) -> float | None:
@@ -58,14 +58,20 @@ class Completion:
     ) -> Generator[str, None, None]:
         """Runs from an empty context, until an ending token, a stop string, `max_tokens` or a full context."""
         engine.reset()
-        started = time.perf_counter()
+        yield from self._continue(engine, max_tokens, progress, time.perf_counter())
+
+    def _continue(
+        self, engine: Engine, max_tokens: int | None, progress: Progress | None, started: float
+    ) -> Generator[str, None, None]:
+        """The engine already holds the prompt up to its position."""
+        unread = self.ids[engine.position :]
         if max_tokens == 0:
-            engine.feed(self.ids, progress)
+            engine.feed(unread, progress)
             self._prompt_seconds = time.perf_counter() - started
             return
         unwanted = {*engine.plan.suppressed_tokens, *(self._endings if self._sampling.ignore_eos else ())}
         banned = sorted(token for token in unwanted if 0 <= token < engine.plan.vocab_size)
-        for step, token in enumerate(engine.generate(self.ids, self._sampling, max_tokens, banned, progress)):
+        for step, token in enumerate(engine.generate(unread, self._sampling, max_tokens, banned, progress)):
             elapsed = time.perf_counter() - started
             self._prompt_seconds = self._prompt_seconds or elapsed
             self._decode_steps, self._decode_seconds = step, elapsed - self._prompt_seconds

@@ -48,6 +48,8 @@ class Engine:
         self, file: GGUFFile, plan: Plan, progress: Progress | None = None, manager: BorrowedManager | None = None
     ) -> None:
         self.position = 0
+        self.tokens: list[int] = []
+        """Those known to be in the context, from its start. The last may be drawn but not yet fed."""
         self._closed = False
         self._routes: Counter[str] = Counter()
         self._kv_splits = 1
@@ -92,9 +94,18 @@ class Engine:
 
     def seek(self, position: int) -> None:
         """Recurrent state can't go back, so for such a model only 0 gives meaningful results."""
+        self.position = 0
         self._begin(0)
         self.device.wait()
         self.position = position
+        del self.tokens[position:]
+        recent = self.tokens[-len(self._recent) :]
+        self._recent[np.arange(len(self.tokens) - len(recent), len(self.tokens)) % len(self._recent)] = recent
+
+    def distrust_last_step(self) -> None:
+        """After an interruption, a step may have been submitted only in part."""
+        del self.tokens[max(0, self.position - 1) :]
+        self.position += 1
 
     def fill_random(self, depth: int) -> None:
         """Noise in place of `depth` tokens: for measuring speed without a prefill."""
@@ -256,6 +267,8 @@ class Engine:
         view, program, ticket = self._uploads[0]
         self.device.wait(ticket)
         self._recent[np.arange(self.position, self.position + len(ids)) % len(self._recent)] = ids
+        if self.position <= len(self.tokens):
+            self.tokens[self.position :] = ids
         view.set(position=self.position, count=len(ids), **fields)
         view.set_tokens(0, self._recent)
         self._uploads[0] = view, program, program.submit()
@@ -291,6 +304,8 @@ class Engine:
         if token == NOT_FINITE:
             raise _not_finite()
         self._recent[position % len(self._recent)] = token
+        if position == len(self.tokens):
+            self.tokens.append(token)
         return token
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from difflib import get_close_matches
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +18,15 @@ from vkbackend.device.kompute import BorrowedManager
 from vkbackend.engine.completion import Completion, check_prompt
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.plan import make_plan
+from vkbackend.engine.prefixes import Prefixes
 from vkbackend.engine.settings import Sampling, Settings, checked, names_of, whole_number
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.messages import printable
 from vkbackend.text import Tokenizer
+
+if TYPE_CHECKING:
+    from vkbackend.text.chat_template import ChatTemplate
 
 
 def load(path: str | os.PathLike[str], *, manager: object = None, **settings: Any) -> Model:
@@ -50,6 +55,7 @@ class Model:
             self._engine = resources.enter_context(Engine(file, plan, manager=self._manager))
             # A model that is dropped without being closed still gives its device memory back.
             self._release = weakref.finalize(self, resources.pop_all().close)
+        self._prefixes = Prefixes(self._engine)
         self._pieces: Generator[str, None, None] | None = None
 
     def __enter__(self) -> Model:
@@ -100,17 +106,41 @@ class Model:
         It ends at the model's ending token, before a `stop` string, after `max_tokens`, or with a full context.
         """
         self._require_open()
-        _check_keywords("generate", sampling, [*names_of(Sampling), "max_tokens", "stop"])
-        limit = -1 if max_tokens is None else checked("max_tokens", max_tokens, whole_number(-1))
+        limit = _token_limit("generate", max_tokens, sampling)
         ids = self.tokenize(prompt) if isinstance(prompt, str) else _token_ids(prompt)
         check_prompt(ids, self._engine.plan)
         completion = Completion(self._tokenizer, ids, Sampling(**sampling), _stop_strings(stop))
-        return self._stream(completion, None if limit < 0 else limit)
+        return self._stream(completion.pieces(self._engine, limit))
 
-    def _stream(self, completion: Completion, max_tokens: int | None) -> Iterator[str]:
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        **sampling: Any,
+    ) -> Iterator[str]:
+        """The assistant's answer to `messages`, each a dict with a `role` and a `content`. Otherwise as `generate`.
+
+        Only the tokens past those that the context still holds are read.
+        """
+        from vkbackend.engine.chat import Reply  # jinja2 is slow to import
+
+        self._require_open()
+        limit, plan = _token_limit("chat", max_tokens, sampling), self._engine.plan
+        reply = Reply(self._template, self._tokenizer, plan, messages, Sampling(**sampling), _stop_strings(stop))
+        return self._stream(reply.after(self._prefixes, self._engine, limit))
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        from vkbackend.text.chat_template import ChatTemplate
+
+        return ChatTemplate(self._engine.plan.metadata, self._tokenizer)
+
+    def _stream(self, pieces: Generator[str, None, None]) -> Iterator[str]:
         self._require_open()
         self._end_generation()
-        self._pieces = pieces = completion.pieces(self._engine, max_tokens)
+        self._pieces = pieces
         try:
             for piece in pieces:
                 yield piece
@@ -139,6 +169,12 @@ def _check_keywords(function: str, given: Mapping[str, Any], known: Iterable[str
             nearest = get_close_matches(name, names, 1)
             way_out = f"did you mean {nearest[0]}?" if nearest else f"its keywords are {', '.join(names)}"
             raise SettingError(f"{function} has no keyword {printable(name)}; {way_out}")
+
+
+def _token_limit(function: str, max_tokens: int | None, sampling: Mapping[str, Any]) -> int | None:
+    _check_keywords(function, sampling, [*names_of(Sampling), "max_tokens", "stop"])
+    limit: int = -1 if max_tokens is None else checked("max_tokens", max_tokens, whole_number(-1))
+    return None if limit < 0 else limit
 
 
 def _token_ids(ids: Iterable[int]) -> list[int]:

@@ -233,7 +233,7 @@ def _lay_out(file: GGUFFile, settings: Settings, target: Target) -> Plan:
         )
     for cache in store.caches[:1]:
         window_keys(target, cache.format)  # refuses a window that can't be had, whatever the batch
-    steps = Steps(model, store, target, batch)
+    steps = Steps(model, store, target, batch, settings.ctx_checkpoints)
     try:
         arenas = steps.arena_sizes()
     except LimitError as error:

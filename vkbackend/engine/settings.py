@@ -136,6 +136,7 @@ _RULES: dict[str, _Rule] = {
     "ctx_size": _optional(whole_number(0)),
     "batch_size": whole_number(1),
     "ubatch_size": whole_number(1),
+    "ctx_checkpoints": whole_number(0, 64),
     "flash_attn": _switch,
     "cache_type_k": _choice(CACHE_TYPES),
     "cache_type_v": _choice(CACHE_TYPES),
@@ -213,6 +214,7 @@ class Settings:
     kernels: str = "auto"
     limits: str | None = None
     block_size: int | None = None
+    ctx_checkpoints: int = 0
 
     def __post_init__(self) -> None:
         _normalise(self)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import cached_property
+from itertools import chain
 
 from vkalloc import align_up
 from vkbackend.engine.settings import MAX_REPEAT_LAST_N
@@ -32,7 +33,9 @@ class Output(Enum):
 
 
 class Steps:
-    def __init__(self, model: Decoder, store: Inventory, target: Target, batch_tokens: int) -> None:
+    def __init__(
+        self, model: Decoder, store: Inventory, target: Target, batch_tokens: int, checkpoints: int = 0
+    ) -> None:
         self.model, self.store, self.target, self.batch_tokens = model, store, target, batch_tokens
         limits, rows = target.limits, row_bucket(batch_tokens)
         self.ring_tokens = ceil_power_of_two(rows + MAX_REPEAT_LAST_N)
@@ -47,6 +50,10 @@ class Steps:
         )
         transfer_bytes = min(max(min(most, align_up(sum(weights), 1024)), least), limits.max_binding) // 16 * 16
         self.transfers = [Tensor.new(Role.HOST, 1, transfer_bytes, 1) for _ in range(2)]
+        self.checkpoints = [
+            [Tensor.new(Role.CACHE, 1, tensor.size, 1) for tensor in store.forgetful]
+            for _ in range(checkpoints if store.forgetful else 0)
+        ]
         self.largest_temporary = 0
         self.results = Tensor.new(Role.HOST, 1, RESULT_RING)
         limits.check_binding(row_bytes, "a row of logits")
@@ -54,7 +61,7 @@ class Steps:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.state, self.hidden, *self.host_states, *self.transfers, self.results]
+        return [self.state, self.hidden, *self.host_states, *self.transfers, self.results, *chain(*self.checkpoints)]
 
     @cached_property
     def flops_per_token(self) -> tuple[int, int]:
@@ -86,6 +93,13 @@ class Steps:
     def upload_state(self, slot: int) -> Builder:
         g = self.builder()
         copy(g, self.host_states[slot], self.state, self.state.size)
+        return g
+
+    def copy_checkpoint(self, slot: int, *, restore: bool) -> Builder:
+        g = self.builder()
+        for live, saved in zip(self.store.forgetful, self.checkpoints[slot], strict=True):
+            source, target = (saved, live) if restore else (live, saved)
+            copy(g, source, target, live.size)
         return g
 
     def read_logits(self, first_row: int, rows: int) -> Builder:

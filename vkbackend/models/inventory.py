@@ -58,6 +58,12 @@ class Inventory:
         self._signs: dict[int, Tensor] = {}
         self._unused = set(tensors)
 
+    @property
+    def forgetful(self) -> list[Tensor]:
+        """What later tokens overwrite, so that going back to an earlier position needs a copy of it."""
+        rings = (segment for cache in self.caches if cache.format.sliding for segment in cache.segments)
+        return [*self.states, *(side for segment in rings for side in (segment.keys, segment.values))]
+
     def info(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> TensorInfo:
         if name not in self.tensors:
             raise self.numbers.error(f"lacks the tensor {name}; download it again, or use another conversion")

@@ -72,9 +72,9 @@ class Tokenizer:
         self._user_defined = self._longest_first(TokenKind.USER_DEFINED)
         self._special = self._longest_first(TokenKind.USER_DEFINED, TokenKind.CONTROL, TokenKind.UNKNOWN)
 
-    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True, guard: str = "") -> list[int]:
         """`add_special` adds the BOS and EOS that the model asks for. Without `parse_special`, the names of control
-        tokens in `text` stay text.
+        tokens in `text` stay text. A `guard` character keeps a name from being parsed, and is then dropped.
         """
         try:
             text.encode()
@@ -86,11 +86,23 @@ class Tokenizer:
             if isinstance(part, int):
                 ids.append(part)
             elif part:
-                for word in self._scheme.split(part):
+                for word in self._scheme.split(part.replace(guard, "")):
                     ids += encode_word(word)
         if add_special and self._add_eos and self.eos is not None:
             ids.append(self.eos)
         return ids
+
+    def guard_controls(self, text: str, guard: str) -> str:
+        """`text` with `guard` inside every control token's name, for `encode`."""
+        characters = set(text)
+        for index in self._special:
+            name = self._tokens[index]
+            if self._kinds[index] != TokenKind.USER_DEFINED and characters.issuperset(name):
+                text = text.replace(name, name[0] + guard + name[1:])
+        return text
+
+    def name_of(self, token_id: int | None) -> str:
+        return "" if token_id is None else self._tokens[token_id]
 
     def piece(self, token_id: int) -> bytes:
         """What a token adds to the output, which may be part of a character. Control tokens add nothing."""

@@ -1,0 +1,64 @@
+"""What `run` and `chat` share: the flags that end a text, and what is printed around it."""
+
+import argparse
+import sys
+from collections.abc import Generator
+from contextlib import closing
+
+from vkalloc import format_size
+from vkbackend.engine.completion import Completion
+from vkbackend.engine.engine import Engine
+from vkbackend.engine.plan import Plan
+from vkbackend.engine.settings import checked, whole_number
+from vkinfer import flags
+from vkinfer.output import emit, note
+from vkinfer.progress import ProgressBar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = flags.add_sampling(parser)
+    group.add_argument(
+        "-n", "--n-predict", "--predict", default=-1, metavar="N", help="tokens to generate (default: -1, to the end)"
+    )
+    group.add_argument(
+        "-r", "--reverse-prompt", action="append", default=[], metavar="TEXT", help="stop before this text"
+    )
+
+
+def max_tokens(args: argparse.Namespace) -> int | None:
+    count: int = checked("-n", args.n_predict, whole_number(-2))
+    return None if count < 0 else count
+
+
+def announce(engine: Engine, progress: ProgressBar) -> None:
+    report = engine.report()
+    where = "{device}: {kernels} kernels, context {ctx_size:,}, {cache_type_k}/{cache_type_v} cache"
+    progress.clear()
+    note(f"{where.format_map(report['settings'])}, {format_size(report['memory']['total'])}")
+
+
+def print_pieces(pieces: Generator[str, None, None], progress: ProgressBar, said: list[str]) -> None:
+    """`said` receives each piece, so that the caller has them after Ctrl-C too."""
+    try:
+        with closing(pieces):
+            for piece in pieces:
+                said.append(piece)
+                progress.clear()
+                emit(piece, end="")
+    finally:
+        progress.clear()
+        # A pipe or a file gets the text exactly, but the next note still starts on a line of its own.
+        if said and not said[-1].endswith("\n"):
+            (emit if sys.stdout and sys.stdout.isatty() else note)("")
+
+
+def conclude(completion: Completion, plan: Plan, *, timings: bool = True) -> None:
+    def part(name: str, tokens: int, rate: float | None) -> str:
+        return f"{name}: {tokens:,} token{'s' * (tokens != 1)}" + (f", {rate:,.1f} a second" if rate else "")
+
+    if completion.context_full:
+        note(f"warning: stopped because the context of {plan.ctx_size:,} tokens is full; raise -c to go on")
+    if timings:
+        parts = [part("cached", completion.cached, None)] if completion.cached else []
+        parts.append(part("prompt", len(completion.ids) - completion.cached, completion.prompt_per_second))
+        note("; ".join([*parts, part("generated", completion.generated, completion.generated_per_second)]))
