@@ -16,10 +16,10 @@ demo: $(INSTALLED)
 	$(BIN)/vkinfer chat -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "What is the capital of France?" -n 32 --temp 0
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 quick: $(INSTALLED_DEV)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 lint: $(INSTALLED_DEV)
 	$(BIN)/ruff check
