@@ -46,7 +46,13 @@ def text_of(ids):
 
 def test_the_public_names_are_few_and_importing_is_light():
     assert sorted(vkbackend.__all__) == ["Error", "Model", "load"]
-    assert [name for name in dir(vkbackend.Model) if name[0] != "_"] == ["close", "generate", "logits", "tokenize"]
+    assert [name for name in dir(vkbackend.Model) if name[0] != "_"] == [
+        "chat",
+        "close",
+        "generate",
+        "logits",
+        "tokenize",
+    ]
     check = "import sys, vkbackend; sys.exit(' '.join({'numpy', 'vulkan'} & set(sys.modules)) or None)"
     subprocess.run([sys.executable, "-c", check], check=True)
 

@@ -23,9 +23,9 @@ def parity_engine(path, variant, **settings):
     return engine_for(path, variant, **{"cache_type_k": kind, "cache_type_v": kind} | settings)
 
 
-def check_prefill_and_decode(engine, peer, ids, variant):
+def check_prefill_and_decode(engine, peer, ids, variant, *, each_row=True):
     """Each row is held to the bound, so that one wrong position can't hide among right ones."""
     prompt = len(ids) - DECODED
     ours = [*logits_of(engine, ids[:prompt]), *(logits_of(engine, [token])[0] for token in ids[prompt:])]
-    for row, expected in zip(ours, peer, strict=True):
-        assert_close(row, expected, BASELINE if variant in BASELINES else FAST)
+    for rows, expected in zip(ours, peer, strict=True) if each_row else [(ours, peer)]:
+        assert_close(rows, expected, BASELINE if variant in BASELINES else FAST)

@@ -15,10 +15,20 @@ pytestmark = pytest.mark.slow
 
 CASES = {name: (f"{name}-tiny", {}) for name in ARCHITECTURES} | {
     "qwen35moe-fused": ("qwen35moe-tiny", {"fused": 1}),
+    "qwen3moe-every-expert": ("qwen3moe-tiny", {"experts_used": 8}),
+    "qwen35moe-fused-every-expert": ("qwen35moe-tiny", {"fused": 1, "experts_used": 8}),
     "gemma4-keys-as-values": ("gemma4-tiny", {"keys_as_values": 1, "per_layer_width": 0, "shared_kv_layers": 0}),
 }
 # Long enough for a sliding layer's ring to wrap twice.
 IDS = token_ids(4 * 32 + 21 + DECODED)
+
+
+def is_smooth(name, variant):
+    """Where two experts nearly tie, f16 rounding may choose the other, which rightly changes that one row.
+
+    So in f16, rows are held singly only on the mixtures that use every expert, and the others as a whole.
+    """
+    return variant in BASELINES or "moe" not in name or name.endswith("every-expert")
 
 
 def model_and_peer(name):
@@ -31,10 +41,10 @@ def model_and_peer(name):
 @pytest.mark.parametrize("name", CASES)
 def test_prefill_and_decode(name, variant):
     path, peer = model_and_peer(name)
-    if variant not in BASELINES:
+    if variant not in BASELINES or name.endswith("every-expert"):
         skip_on_software()
     with parity_engine(path, variant, ubatch_size=32, ctx_size=len(IDS) + 8) as engine:
-        check_prefill_and_decode(engine, peer, IDS, variant)
+        check_prefill_and_decode(engine, peer, IDS, variant, each_row=is_smooth(name, variant))
         slots = {cache.segments[-1].end for cache in engine.plan.steps.store.caches}
         assert slots == {len(IDS) + 8, *[64] * name.startswith("gemma")}
         engine.reset()
@@ -55,7 +65,7 @@ def test_under_lowered_limits(name, variant):
         store = engine.plan.steps.store
         assert any(len(cache.segments) > 1 for cache in store.caches)
         assert name.startswith("qwen35") or any(len(matrix.parts) > 1 for matrix in store.matrices.values())
-        check_prefill_and_decode(engine, peer, IDS, variant)
+        check_prefill_and_decode(engine, peer, IDS, variant, each_row=is_smooth(name, variant))
 
 
 def test_fused_delta_net_tensors_equal_separate_ones(tmp_path):

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 from vkinfer.bench_timing import Test
 from vkinfer.output import JSON_VERSION, emit, note, table_head, table_row
 from vkinfer.plotting import new_figure

@@ -8,7 +8,7 @@ from vkalloc import format_size
 from vkbackend.formats.atomic import atomic_path
 from vkbackend.formats.convert import OUTTYPES, convert
 from vkbackend.formats.hub import fetch_source
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 from vkinfer.output import note
 from vkinfer.progress import ProgressBar
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vkbackend.engine.settings import CACHE_TYPES, KERNELS, ROPE_SCALINGS, RUNTIMES, Sampling, Settings, names_of
-from vkbackend.formats.messages import printable
 from vkbackend.formats.progress import Progress
+from vkbackend.messages import printable
 from vkbackend.text.reading import read_text
 
 

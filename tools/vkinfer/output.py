@@ -10,8 +10,8 @@ from typing import Any
 
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.atomic import atomic_path
-from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.splits import part_names
+from vkbackend.messages import printable, reason
 
 JSON_VERSION = 1
 

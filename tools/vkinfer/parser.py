@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import NoReturn
 
 from vkbackend.errors import SettingError
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 
 def suggestion(word: str, names: Iterable[str], otherwise: str) -> str:

@@ -16,8 +16,8 @@ from vkbackend.engine.plan import Plan, make_plan, plan_report
 from vkbackend.engine.settings import Settings, checked, whole_number
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.gguf_file import GGUFFile
-from vkbackend.formats.messages import printable
 from vkbackend.formats.progress import Progress
+from vkbackend.messages import printable
 from vkbackend.text import Tokenizer, read_text
 from vkinfer import flags
 from vkinfer.output import emit, note

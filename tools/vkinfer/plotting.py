@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vkbackend.errors import Error, SettingError
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

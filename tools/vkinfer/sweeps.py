@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from vkbackend.errors import SettingError
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 _RANGE = re.compile(r"(\d{1,10})-(\d{1,10})(?:([+*])(\d{1,10}))?", re.ASCII)
 _MOST_VALUES = 1000

@@ -11,7 +11,7 @@ import numpy as np
 from vkbackend.device.capabilities import Capabilities
 from vkbackend.device.selection import select_device
 from vkbackend.errors import DeviceLost, Error, OutOfDeviceMemory, SettingError
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 _INSTALL = "run `make kompute` in vkinfer's source folder, or `sh tools/install_kompute.sh PYTHON` for another Python"
 

@@ -22,7 +22,7 @@ from vkbackend.engine.prefixes import Prefixes
 from vkbackend.engine.settings import Sampling, Settings, checked, names_of, whole_number
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.gguf_file import GGUFFile
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 from vkbackend.text import Tokenizer
 
 if TYPE_CHECKING:

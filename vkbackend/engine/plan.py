@@ -20,7 +20,6 @@ from vkbackend.engine.steps import Steps
 from vkbackend.engine.stored_tuning import load_tuning
 from vkbackend.errors import Error, limits_as_errors
 from vkbackend.formats.gguf_file import GGUFFile
-from vkbackend.formats.messages import printable
 from vkbackend.formats.overrides import parse_overrides
 from vkbackend.graph.memory import Placement
 from vkbackend.graph.tensor import Role
@@ -28,6 +27,7 @@ from vkbackend.kernels.attention_route import window_keys
 from vkbackend.kernels.builder import row_bucket
 from vkbackend.kernels.cache import is_quantized
 from vkbackend.kernels.target import Target
+from vkbackend.messages import printable
 from vkbackend.models import ARCHITECTURES, build_model
 from vkbackend.models.hyperparameters import Hyperparameters
 from vkbackend.models.inventory import ContextOptions, Inventory

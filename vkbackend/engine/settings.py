@@ -11,8 +11,8 @@ from typing import Any
 from vkalloc import parse_size
 from vkbackend.device.profiles import parse_limits
 from vkbackend.errors import SettingError
-from vkbackend.formats.messages import printable
 from vkbackend.formats.overrides import parse_overrides
+from vkbackend.messages import printable
 
 CACHE_TYPES = ("f32", "f16", "q8_0", "q4_0")
 KERNELS = ("auto", "baseline", "subgroup", "coopmat")

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vkbackend.errors import Error
-from vkbackend.formats.messages import printable, reason
+from vkbackend.messages import printable, reason
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from vkbackend.errors import Error
 from vkbackend.formats.lookalikes import is_lfs_pointer
-from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.tensor_types import FLOAT_TYPES, TENSOR_TYPES, TensorType, to_float32
+from vkbackend.messages import printable, reason
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

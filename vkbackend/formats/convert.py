@@ -14,9 +14,9 @@ from vkbackend.formats.atomic import atomic_path
 from vkbackend.formats.checkpoint import StoredTensor, list_tensors
 from vkbackend.formats.convert_llama import LlamaConfig, Weight
 from vkbackend.formats.convert_vocabulary import write_vocabulary
-from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.progress import Progress
 from vkbackend.formats.tensor_types import TENSOR_TYPES, TensorType
+from vkbackend.messages import printable, reason
 
 OUTTYPES = ("f16", "q8_0", "q4_0")
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from vkbackend.errors import Error
 from vkbackend.formats.checkpoint import read_settings
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 _MODEL_TYPES = ("llama", "mistral")
 _ROPE_TYPES = ("default", "llama3", "linear", "yarn")

@@ -10,7 +10,7 @@ from gguf import TokenType
 
 from vkbackend.errors import Error
 from vkbackend.formats.checkpoint import read_bytes, read_settings
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 # GGUF names a pre-tokenizer; tokenizer.json spells out its steps. These are the steps of those that can be named.
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

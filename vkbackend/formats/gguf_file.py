@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_part import GGUFPart, TensorInfo
-from vkbackend.formats.messages import printable
 from vkbackend.formats.splits import part_names
 from vkbackend.formats.tensor_types import FLOAT_TYPES, to_float32
+from vkbackend.messages import printable
 
 __all__ = ["GGUFFile", "TensorInfo", "printable"]
 

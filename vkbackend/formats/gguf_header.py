@@ -11,7 +11,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 # Far above real models, whose largest headers take about 15 MB and whose longest arrays hold 500,000 merges.
 MAX_HEADER_BYTES = 256 << 20

@@ -15,8 +15,8 @@ from typing import Any
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_header import MAX_ENTRIES, CutShort, Damaged, HeaderReader
 from vkbackend.formats.lookalikes import explain_foreign_file
-from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.tensor_types import TENSOR_TYPES_BY_ID, TensorType
+from vkbackend.messages import printable, reason
 
 MAX_DIMENSIONS = 4
 MAX_TENSOR_VALUES = 1 << 48

@@ -11,9 +11,9 @@ from vkbackend.errors import Error, SettingError
 from vkbackend.formats.atomic import atomic_path
 from vkbackend.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, shard_names
 from vkbackend.formats.hub_repository import Repository
-from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.progress import Progress
 from vkbackend.formats.splits import model_stem, part_names
+from vkbackend.messages import printable, reason
 
 # Raise it when the converter's output or the cache's layout changes, so that older entries are left alone.
 CACHE_VERSION = 1

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from vkbackend.errors import Error
-from vkbackend.formats.messages import printable
 from vkbackend.formats.progress import Progress
+from vkbackend.messages import printable
 
 _SHA256 = re.compile("[0-9a-f]{64}")
 _CHUNK_BYTES = 1 << 20

@@ -8,8 +8,8 @@ from typing import Any
 
 from vkbackend.errors import Error
 from vkbackend.formats.hub_cache import cached_files, download_resumably
-from vkbackend.formats.messages import printable, reason
 from vkbackend.formats.progress import Progress
+from vkbackend.messages import printable, reason
 
 _LISTING_TIMEOUT_SECONDS = 30
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from vkbackend.errors import SettingError
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 _FORM = "write KEY=TYPE:VALUE, where TYPE is int, float, bool or str"
 # A string may hold commas, so inside one only a comma that starts another override ends it.

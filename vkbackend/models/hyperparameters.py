@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vkbackend.errors import Error
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 
 # Keys that change a result, and the values at which they don't. A model that reads one honours it.
 _NEUTRAL_VALUES = {

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from vkalloc import Limits, align_up
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile, TensorInfo
-from vkbackend.formats.messages import printable
 from vkbackend.formats.tensor_types import FLOAT_TYPES, TensorType
 from vkbackend.graph.tensor import Buffer, Role, Tensor
 from vkbackend.kernels.cache import CacheFormat, LayerCache
@@ -21,6 +20,7 @@ from vkbackend.kernels.rotation import Rotation
 from vkbackend.kernels.rows import Norm
 from vkbackend.kernels.target import ceil_power_of_two
 from vkbackend.kernels.weights import ROW_MULTIPLE, WEIGHT_TYPES, Matrix, width_multiple
+from vkbackend.messages import printable
 from vkbackend.models.hyperparameters import Hyperparameters
 from vkbackend.models.rotations import Rotations
 

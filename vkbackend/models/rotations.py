@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkbackend.formats.gguf_header import StringArray
-from vkbackend.formats.messages import printable
 from vkbackend.kernels.rotation import LARGEST_BLOCK
+from vkbackend.messages import printable
 from vkbackend.models.hyperparameters import Hyperparameters
 
 _PREFIX = "prism.hadamard."

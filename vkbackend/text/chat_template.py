@@ -16,7 +16,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vkbackend.errors import Error
-from vkbackend.formats.messages import printable
+from vkbackend.messages import printable
 from vkbackend.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
