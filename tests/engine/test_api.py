@@ -57,6 +57,7 @@ def test_the_public_names_are_few_and_importing_is_light():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
+@pytest.mark.slow
 def test_logits_are_llama_cpps_and_start_from_an_empty_context(model, path):
     ids = model.tokenize(PROMPT)
     assert ids == list(PROMPT.encode())
@@ -94,6 +95,7 @@ def test_a_stop_string_ends_the_text_before_it(model):
     assert "".join(model.generate(PROMPT, max_tokens=12, seed=1, stop=["never said"])) == text
 
 
+@pytest.mark.slow
 def test_a_full_context_ends_the_text(model):
     """The last token needs no place in the context, so 120 of 128 leave room for nine."""
     texts = ["".join(model.generate("a" * 120, max_tokens=count, **GREEDY)) for count in (8, 9, 50, None)]
@@ -160,6 +162,7 @@ def held():
     return size, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("ending", "cycles"), [("closed", 20), ("dropped", 3)])
 def test_loading_again_and_again_leaves_nothing(ending, cycles):

@@ -30,7 +30,8 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
 
     # A thread's loads in flight live in registers, and floats take four times as many. Many tokens give
     # enough arithmetic to hide a load, and unrolling it further only slows the compiler.
-    run = 1 if floats or tokens > 4 else gcd(units, max(1, tuning.matvec_run // (2 if product.gated else 1)))
+    many = tokens > (1 if target.capabilities.kind == "cpu" else 4)
+    run = 1 if floats or many else gcd(units, max(1, tuning.matvec_run // (2 if product.gated else 1)))
     lanes = min(threads // BAND, floor_power_of_two(resident // rows), ceil_power_of_two(units // run))
     lanes = max(lanes, min(4, threads // BAND, floor_power_of_two(units // run)))
 
