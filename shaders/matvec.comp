@@ -53,22 +53,26 @@ uint x_row = 0, y_start = 0;
 void stage_octet(uint token, uint unit, uint octet, Octet value) {
 #if TIER >= TIER_SUBGROUP
     if (INTEGER) {
-        float peak = max_of(max(abs(value[0]), abs(value[1]))), sum = sum_of(value[0] + value[1]);
+        float peak = max_of(max(abs(value[0]), abs(value[1])));
         peak = max(peak, subgroupShuffleXor(peak, 1));
         peak = max(peak, subgroupShuffleXor(peak, 2));
-        sum += subgroupShuffleXor(sum, 1);
-        const float other_half = subgroupShuffleXor(sum, 2), scale = max(peak, 1e-30) / 32512.0;
-        if (octet == 0) staged_scales[token * CHUNK + unit] = vec4(scale, sum, other_half, 0);
-        uvec4 bytes;
+        const float scale = max(peak, 1e-30) / 32512.0, ZERO = 12583040.0;
+        uvec4 bytes, sums = uvec4(0);
         UNROLLED(i, 2) {
             // Leaves value + 128 in the low 16 bits: its high byte, and its low byte less 128, are both signed.
-            const uvec4 fixed_point = floatBitsToUint(fma(value[i], vec4(1.0 / scale), vec4(12583040.0)));
+            const uvec4 fixed_point = floatBitsToUint(fma(value[i], vec4(1.0 / scale), vec4(ZERO)));
+            sums += fixed_point - floatBitsToUint(ZERO);
             const uint first = bitfieldInsert(fixed_point.x, fixed_point.y, 16, 16);
             const uint second = bitfieldInsert(fixed_point.z, fixed_point.w, 16, 16);
             bytes[i] = first >> 8 & 0x00FF00FFu | second & 0xFF00FF00u;
             bytes[2 + i] = (first & 0x00FF00FFu | second << 8 & 0xFF00FF00u) ^ 0x80808080u;
         }
         staged[(token * PLANES + octet) * PLANE + unit] = bytes;
+        // Offsets meet the rounded values too. Otherwise rounding errors would grow with the codes, not the weights.
+        int sum = int(sums.x + sums.y + sums.z + sums.w);
+        sum += subgroupShuffleXor(sum, 1);
+        const int other_half = subgroupShuffleXor(sum, 2);
+        if (octet == 0) staged_scales[token * CHUNK + unit] = scale * vec4(1, sum, other_half, 0);
         return;
     }
 #endif
