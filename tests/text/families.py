@@ -1,10 +1,8 @@
 """Generated vocabularies with the quirks that llama.cpp's converter gives Qwen's and Gemma's."""
 
-import random
 from functools import cache
-from itertools import pairwise
 
-from tests.text.vocabularies import ALL_SAMPLES, byte_level_settings, sentencepiece_settings
+from tests.text.vocabularies import ALL_SAMPLES, byte_level_settings, random_merges, sentencepiece_settings
 from vkbackend.text.vocabulary import TokenKind
 
 RUNS = "".join(f"x{blank * count}" for blank in ("\n", " ", "\t", " \n", "\r\n") for count in range(1, 12))
@@ -48,18 +46,9 @@ def gemma3():
 @cache
 def gemma4(across_words=True):
     """Merges span newlines, and words if asked, so a wrong cut changes the ids. Emoji need the byte tokens."""
-    rng = random.Random(0)
     symbols = [character for character in (ALL_SAMPLES + RUNS).replace(" ", "▁") if ord(character) < 0x10000]
-    characters, merges = sorted(set(symbols)), {}
-    for _ in range(3):
-        pairs = [pair for pair in sorted(set(pairwise(symbols))) if across_words or "▁" not in "".join(pair)[1:]]
-        rng.shuffle(pairs)
-        merges |= dict.fromkeys(pairs)
-        joined = []
-        while symbols:
-            joined.append("".join(symbols[: (count := rng.choice((1, 2, 2)))]))
-            del symbols[:count]
-        symbols = joined
+    characters = sorted(set(symbols))
+    merges = random_merges(symbols, lambda pair: across_words or "▁" not in "".join(pair)[1:])
     # No merge makes the last two, and only a run of newlines is looked up whole.
     kinds = dict.fromkeys([*characters, *map("".join, merges), "\n" * 11, "▁river", "</s>"], TokenKind.NORMAL)
     kinds |= {f"<0x{byte:02X}>": TokenKind.BYTE for byte in range(256)}

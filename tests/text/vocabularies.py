@@ -60,15 +60,11 @@ def peer_ids(path, text, *flags):
     return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
 
 
-@cache
-def byte_level_settings():
-    """Merges learned across word boundaries, so that a cut in the wrong place changes the ids."""
-    rng = random.Random(0)
-    spelling = bytes_to_unicode()
-    symbols = [spelling[byte] for byte in ALL_SAMPLES.encode()]
-    merges = {}
+def random_merges(symbols, allowed=lambda pair: True):
+    """Three rounds of the pairs that occur in `symbols`, each in a seeded order, with neighbours joined in between."""
+    rng, symbols, merges = random.Random(0), list(symbols), {}
     for _ in range(3):
-        pairs = sorted(set(pairwise(symbols)))
+        pairs = sorted(filter(allowed, set(pairwise(symbols))))
         rng.shuffle(pairs)
         merges |= dict.fromkeys(pairs)
         joined = []
@@ -76,6 +72,14 @@ def byte_level_settings():
             joined.append("".join(symbols[: (count := rng.choice((1, 2, 2)))]))
             del symbols[:count]
         symbols = joined
+    return list(merges)
+
+
+@cache
+def byte_level_settings():
+    """Merges learned across word boundaries, so that a cut in the wrong place changes the ids."""
+    spelling = bytes_to_unicode()
+    merges = random_merges([spelling[byte] for byte in ALL_SAMPLES.encode()])
     # No merge makes "Ġriver", so only the families that look up whole words use it.
     normal = list(dict.fromkeys([*spelling.values(), *map("".join, merges), "Ġriver"]))
     added = {"<|im_start|>": 3, "<|im_end|>": 3, "<tool>": 4, "<tool>>": 4}

@@ -21,9 +21,9 @@ from vkbackend.engine.stored_tuning import load_tuning
 from vkbackend.errors import Error, limits_as_errors
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.overrides import parse_overrides
-from vkbackend.graph.memory import Placement
+from vkbackend.graph.memory import DEFAULT_BLOCK_SIZE, Placement
 from vkbackend.graph.tensor import Role
-from vkbackend.kernels.attention_route import window_keys
+from vkbackend.kernels.attention_route import WINDOW_MULTIPLE, window_keys
 from vkbackend.kernels.builder import row_bucket
 from vkbackend.kernels.cache import is_quantized
 from vkbackend.kernels.target import Target
@@ -34,7 +34,6 @@ from vkbackend.models.inventory import ContextOptions, Inventory
 
 _log = logging.getLogger("vkbackend")
 _DEFAULT_CONTEXT = 4096
-_DEFAULT_BLOCK_SIZE = 1 << 30
 _LARGEST_CONTEXT = 1 << 30
 _LEAST_RETRIED_BLOCK = 1 << 20
 # Pipelines and command buffers come out of the same heap.
@@ -163,7 +162,7 @@ def plan_for(file: GGUFFile, settings: Settings, target: Target) -> Plan:
         try:
             plan = _lay_out(file, settings, smaller)
         except Error:  # the user insists on a window, and this one is too small
-            least = replace(target, kv_scratch_bytes=_window_bytes(plan, keys=64) + 2 * target.limits.alignment)
+            least = replace(target, kv_scratch_bytes=_window_bytes(plan, WINDOW_MULTIPLE) + 2 * target.limits.alignment)
             return _lay_out(file, settings, least)
     return plan
 
@@ -220,7 +219,7 @@ def _lay_out(file: GGUFFile, settings: Settings, target: Target) -> Plan:
         raise Error(
             f"a context of {capacity:,} tokens is more than positions can count; give -c {_LARGEST_CONTEXT} or less"
         )
-    block_size = min(settings.block_size or _DEFAULT_BLOCK_SIZE, target.limits.max_block)
+    block_size = min(settings.block_size or DEFAULT_BLOCK_SIZE, target.limits.max_block)
     rope = settings.rope_scaling, settings.rope_scale, settings.rope_freq_base, settings.yarn_orig_ctx
     batch = min(settings.ubatch_size, capacity)
     context = ContextOptions(capacity, (settings.cache_type_k, settings.cache_type_v), block_size, *rope, batch)
@@ -255,10 +254,12 @@ def _batch_refusal(steps: Steps, error: LimitError) -> Exception:
 
 
 def _window_bytes(plan: Plan, keys: int | None = None) -> int:
-    for format in (cache.format for cache in plan.steps.store.caches):
-        keys = keys or min(window_keys(plan.steps.target, format), plan.ctx_size + 63)
-        return keys * format.token_bytes("f16") * sum(map(is_quantized, format.types))
-    return 0
+    """What the F16 scratch takes for this many keys; by default, for as many as the plan expands at a time."""
+    if not plan.steps.store.caches:
+        return 0
+    format = plan.steps.store.caches[0].format
+    keys = keys or min(window_keys(plan.steps.target, format), plan.ctx_size + WINDOW_MULTIPLE - 1)
+    return keys * format.token_bytes("f16") * sum(map(is_quantized, format.types))
 
 
 def _refusal(file: GGUFFile, plan: Plan, largest: int) -> str:

@@ -157,7 +157,7 @@ def _lay_out(settings: Settings, target: Target, heads: int, format: CacheFormat
     if capacity * format.bytes_per_token > budget and settings.ctx_size:
         capacity = budget // format.bytes_per_token + 1
     while True:
-        bench = Workbench(target, settings.block_size or 1 << 30)
+        bench = Workbench(target, settings.block_size)
         needles = Needles(bench, bench.attention(heads, format, capacity), min(settings.ubatch_size, capacity))
         spare = budget - bench.place(needles.largest_graphs()).device_bytes
         if spare >= 0 and capacity == (settings.ctx_size or capacity):

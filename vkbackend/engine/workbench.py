@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from vkbackend.device.device import Device
 from vkbackend.formats.tensor_types import TENSOR_TYPES
-from vkbackend.graph.memory import Memory, Placement
+from vkbackend.graph.memory import DEFAULT_BLOCK_SIZE, Memory, Placement
 from vkbackend.graph.program import Program, run_once
 from vkbackend.graph.scratch import scratch_for
 from vkbackend.graph.tensor import Role, Tensor
@@ -34,8 +34,8 @@ _LEAST_SAMPLE_SECONDS = 0.003
 class Workbench:
     """Declare tensors, build graphs on them, `place` those, and then enter it to run them."""
 
-    def __init__(self, target: Target, block_size: int = 1 << 30) -> None:
-        self.target, self._block_size = target, min(block_size, target.limits.max_block)
+    def __init__(self, target: Target, block_size: int | None = None) -> None:
+        self.target, self._block_size = target, min(block_size or DEFAULT_BLOCK_SIZE, target.limits.max_block)
         self._tensors: list[Tensor] = []
         self._mirrors: dict[Tensor, Tensor] = {}
         self._state = self.shared(1, step_bytes(4), 1)

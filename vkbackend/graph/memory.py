@@ -9,6 +9,8 @@ from vkbackend.device.device import Device
 from vkbackend.device.runtime import Binding, Block
 from vkbackend.graph.tensor import Buffer, Role, Tensor
 
+DEFAULT_BLOCK_SIZE = 1 << 30
+
 
 class Placement:
     """It ignores the budget and the number of blocks allowed, so that a refusal can say what would be needed."""
