@@ -1,5 +1,10 @@
 """Putting a stranger's text into a one-line message."""
 
+import logging
+
+NOTICE = logging.INFO + 5
+"""The level of a note that the command line shows without -v, and that a program using the library needn't."""
+
 
 def printable(text: object, limit: int = 200) -> str:
     """`text` with control characters escaped and cut to `limit` characters, so that it can't drive a terminal."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vkbackend.device.capabilities import Capabilities
+from vkbackend.device.loader import has_ordinary_device
 from vkbackend.device.selection import select_device
 from vkbackend.errors import DeviceLost, Error, OutOfDeviceMemory, SettingError
 from vkbackend.messages import printable
@@ -53,6 +54,8 @@ def driver_errors(action: str) -> Iterator[None]:
 def open_manager(device: Capabilities) -> Any:
     """Kompute has an instance of its own, whose list of devices need not match ours."""
     kp = kompute()
+    if not has_ordinary_device():  # a Manager would abort the process
+        raise Error(f"Kompute can't see {device.name}, which has a portability driver; use --runtime vulkan")
     with driver_errors(f"opening {device.name}"):
         manager = kp.Manager(device.index)
     if (found := _device_name(manager)) != device.name:

@@ -1,13 +1,18 @@
 """The Vulkan loader and the process's one instance."""
 
+import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
 from vkbackend.errors import DeviceLost, Error, OutOfDeviceMemory
 
-_INSTALL = "install your GPU's driver (on Debian or Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
+_INSTALL_ON_LINUX = "install your GPU's driver (on Debian or Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
+_INSTALL_ELSEWHERE = {
+    "win32": "install your GPU's driver from its maker, AMD, Intel or NVIDIA",
+    "darwin": "run `brew install vulkan-loader molten-vk`, and set DYLD_LIBRARY_PATH to Homebrew's lib folder",
+}
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _starting = threading.Lock()
 
@@ -18,7 +23,7 @@ def vulkan() -> Any:
     try:
         import vulkan
     except OSError:
-        raise Error(f"the Vulkan loader was not found; {_INSTALL}") from None
+        raise Error(f"the Vulkan loader was not found; {_how_to_install()}") from None
     return vulkan
 
 
@@ -40,22 +45,42 @@ def instance() -> Any:
 @cache
 def _instance() -> Any:
     vk = vulkan()
-    # MoltenVK is only listed to those who ask for it.
-    portable = any(found.extensionName == _PORTABILITY for found in vk.vkEnumerateInstanceExtensionProperties(None))
+    try:
+        offered = {found.extensionName for found in vk.vkEnumerateInstanceExtensionProperties(None)}
+        return _new_instance(portable=_PORTABILITY in offered)
+    except vk.VkError:
+        raise no_device() from None
+
+
+@cache
+def has_ordinary_device() -> bool:
+    """Whether a program that doesn't ask for portability drivers finds any device."""
+    vk = vulkan()
+    with suppress(vk.VkError), ExitStack() as owned:
+        plain = _new_instance(portable=False)
+        owned.callback(vk.vkDestroyInstance, plain, None)
+        return len(vk.vkEnumeratePhysicalDevices(plain)) > 0
+    return False
+
+
+def _new_instance(*, portable: bool) -> Any:
+    """MoltenVK is only listed to those who ask for portability drivers."""
+    vk = vulkan()
     application = vk.VkApplicationInfo(pApplicationName="vkinfer", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0))
     request = vk.VkInstanceCreateInfo(
         flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
         pApplicationInfo=application,
         ppEnabledExtensionNames=[_PORTABILITY] if portable else None,
     )
-    try:
-        return vk.vkCreateInstance(request, None)
-    except vk.VkError:
-        raise no_device() from None
+    return vk.vkCreateInstance(request, None)
 
 
 def no_device() -> Error:
-    return Error(f"no Vulkan 1.1 device was found; {_INSTALL}")
+    return Error(f"no Vulkan 1.1 device was found; {_how_to_install()}")
+
+
+def _how_to_install() -> str:
+    return _INSTALL_ELSEWHERE.get(sys.platform, _INSTALL_ON_LINUX)
 
 
 def check(result: int, action: str) -> None:
@@ -77,3 +102,10 @@ def create(function: str, handle_type: str, owner: Any, request: Any, action: st
     handle = vk.ffi.new(f"{handle_type}*")
     check(getattr(vk.lib, function)(owner, vk.ffi.addressof(request), vk.ffi.NULL, handle), action)
     return handle[0]
+
+
+def create_owned(owned: ExitStack, kind: str, device: Any, request: Any) -> Any:
+    """One of the objects that a device starts with, such as a "Fence". It is destroyed when `owned` closes."""
+    handle = create(f"vkCreate{kind}", f"Vk{kind}", device, request, "starting")
+    owned.callback(getattr(vulkan(), f"vkDestroy{kind}"), device, handle, None)
+    return handle

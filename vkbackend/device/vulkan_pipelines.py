@@ -4,11 +4,13 @@ import os
 import struct
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import Any
 
 from vkbackend.device.capabilities import Capabilities
-from vkbackend.device.loader import check, create, vulkan
+from vkbackend.device.compile_notice import CompileNotice
+from vkbackend.device.loader import check, create, create_owned, vulkan
 from vkbackend.device.runtime import Pipeline
 from vkbackend.device.store import StoredFile
 
@@ -16,52 +18,58 @@ BINDINGS = 8
 _PUSH_BYTES = 128
 _REQUIRE_FULL_SUBGROUPS = 2
 _LARGEST_CACHE = 64 << 20
+# On Windows, Ctrl-C can't end a wait that has no timeout.
+_WAIT_SLICE_SECONDS = 0.1
 
 
 class Pipelines:
     """All pipelines share one layout, so a recording needs only one kind of descriptor set."""
 
-    def __init__(self, device: Any, capabilities: Capabilities) -> None:
+    def __init__(self, device: Any, capabilities: Capabilities, notice: CompileNotice) -> None:
         self._vk = vk = vulkan()
-        self._device, self._capabilities = device, capabilities
+        self._device, self._capabilities, self._notice = device, capabilities, notice
         self.handles: dict[Pipeline, Any] = {}
         self._closed, self._compiling, self._change = False, 0, threading.Condition()
-        compute, action = vk.VK_SHADER_STAGE_COMPUTE_BIT, "preparing pipelines"
+        self._file = StoredFile(capabilities, "pipelines")
+        stored = self._file.read() or b""
+        self._stored_size = len(stored)
+        compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
         slots = [
             vk.VkDescriptorSetLayoutBinding(slot, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, compute)
             for slot in range(BINDINGS)
         ]
-        request = vk.VkDescriptorSetLayoutCreateInfo(pBindings=slots)
-        self.set_layout = create("vkCreateDescriptorSetLayout", "VkDescriptorSetLayout", device, request, action)
-        request = vk.VkPipelineLayoutCreateInfo(
-            pSetLayouts=[self.set_layout], pPushConstantRanges=[vk.VkPushConstantRange(compute, 0, _PUSH_BYTES)]
-        )
-        self.layout = create("vkCreatePipelineLayout", "VkPipelineLayout", device, request, action)
-
-        self._file = StoredFile(capabilities, "pipelines")
-        stored = self._file.read() or b""
-        self._stored_size = len(stored)
-        request = vk.VkPipelineCacheCreateInfo(initialDataSize=len(stored), pInitialData=vk.ffi.from_buffer(stored))
-        self._cache = create("vkCreatePipelineCache", "VkPipelineCache", device, request, action)
+        with ExitStack() as owned:
+            request = vk.VkDescriptorSetLayoutCreateInfo(pBindings=slots)
+            self.set_layout = create_owned(owned, "DescriptorSetLayout", device, request)
+            request = vk.VkPipelineLayoutCreateInfo(
+                pSetLayouts=[self.set_layout], pPushConstantRanges=[vk.VkPushConstantRange(compute, 0, _PUSH_BYTES)]
+            )
+            self.layout = create_owned(owned, "PipelineLayout", device, request)
+            request = vk.VkPipelineCacheCreateInfo(initialDataSize=len(stored), pInitialData=vk.ffi.from_buffer(stored))
+            self._cache = create_owned(owned, "PipelineCache", device, request)
+            self._owned = owned.pop_all()
 
     def build(self, pipelines: Sequence[Pipeline]) -> None:
         missing = [pipeline for pipeline in dict.fromkeys(pipelines) if pipeline not in self.handles]
         if missing:
-            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 8)) as pool:
-                list(pool.map(self._build_unless_closed, missing))
+            pool = ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 8))
+            try:
+                for build in [pool.submit(self._build_unless_closed, pipeline) for pipeline in missing]:
+                    while wait([build], _WAIT_SLICE_SECONDS).not_done:
+                        self._notice.waited(_WAIT_SLICE_SECONDS)
+                    build.result()
+            finally:
+                pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
-        vk, device = self._vk, self._device
         # Ctrl-C during a thread's start leaves that thread running, unknown to its pool.
         with self._change:
             self._closed = True
             self._change.wait_for(lambda: not self._compiling)
-        self._save_cache()
-        for handle in self.handles.values():
-            vk.vkDestroyPipeline(device, handle, None)
-        vk.vkDestroyPipelineCache(device, self._cache, None)
-        vk.vkDestroyPipelineLayout(device, self.layout, None)
-        vk.vkDestroyDescriptorSetLayout(device, self.set_layout, None)
+        with self._owned:
+            for handle in self.handles.values():
+                self._vk.vkDestroyPipeline(self._device, handle, None)
+            self._save_cache()
 
     def _build_unless_closed(self, pipeline: Pipeline) -> None:
         with self._change:

@@ -17,6 +17,7 @@ class VulkanRecording:
         self._device, self._command_pool, self._tick_seconds = device, command_pool, tick_seconds
         self._descriptor_pool = self._query_pool = vk.ffi.NULL
         self._stamps = 0
+        self.has_new_pipeline = False
         self._commands = vk.ffi.new("VkCommandBuffer[1]")
         self.submission = vk.ffi.new(
             "VkSubmitInfo*",

@@ -1,11 +1,13 @@
 """The default runtime, on the `vulkan` package."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple, cast
 
 from vkalloc import format_size
 from vkbackend.device.capabilities import Capabilities, Tier
-from vkbackend.device.loader import check, create, vulkan
+from vkbackend.device.compile_notice import CompileNotice
+from vkbackend.device.loader import check, create, create_owned, vulkan
 from vkbackend.device.physical import PhysicalDevice
 from vkbackend.device.runtime import Block, Launch, Pipeline, Recording
 from vkbackend.device.selection import rank_memory_types
@@ -29,17 +31,23 @@ class VulkanRuntime:
         self._vk = vk = vulkan()
         self._capabilities = capabilities
         physical = PhysicalDevice(capabilities.index)
-        self._device = device = physical.open(capabilities, tier)
-        self._queue = vk.vkGetDeviceQueue(device, physical.queue_family, 0)
-        request = vk.VkCommandPoolCreateInfo(queueFamilyIndex=physical.queue_family)
-        self._command_pool = create("vkCreateCommandPool", "VkCommandPool", device, request, "starting")
-        fences = [
-            create("vkCreateFence", "VkFence", device, vk.VkFenceCreateInfo(), "starting") for _ in range(_IN_FLIGHT)
-        ]
-        self._fences = vk.ffi.new("VkFence[]", fences)
-        self._pipelines = Pipelines(device, capabilities)
+        self._notice = CompileNotice(capabilities.name)
+        with ExitStack() as owned:
+            self._device = device = physical.open(capabilities, tier)
+            owned.callback(vk.vkDestroyDevice, device, None)
+            self._queue = vk.vkGetDeviceQueue(device, physical.queue_family, 0)
+            request = vk.VkCommandPoolCreateInfo(queueFamilyIndex=physical.queue_family)
+            self._command_pool = create_owned(owned, "CommandPool", device, request)
+            fences = [create_owned(owned, "Fence", device, vk.VkFenceCreateInfo()) for _ in range(_IN_FLIGHT)]
+            self._fences = vk.ffi.new("VkFence[]", fences)
+            self._pipelines = Pipelines(device, capabilities, self._notice)
+            owned.callback(self._pipelines.close)
+            self._owned = owned.pop_all()
         self._heap_room = [heap.available for heap in capabilities.heaps]
         self._submitted = self._finished = 0
+        self._recorded: set[Pipeline] = set()
+        self._last_first_run = 0
+        """The ticket of the last submission with a new pipeline. A software driver compiles it only then."""
 
     def allocate(self, size: int, *, host: bool) -> Block:
         vk, device, action = self._vk, self._device, f"allocating {format_size(size)}"
@@ -73,23 +81,26 @@ class VulkanRuntime:
         self._pipelines.build(pipelines)
 
     def record(self, launches: Sequence[Launch], *, timed: bool) -> Recording:
-        self.prepare([launch.pipeline for launch in launches])
+        pipelines = [launch.pipeline for launch in launches]
+        self.prepare(pipelines)
         recording = VulkanRecording(self._device, self._command_pool, self._capabilities.timestamp_period_ns * 1e-9)
         try:
             recording.write(launches, self._pipelines, timed=timed)
         except BaseException:
             recording.release()
             raise
+        recording.has_new_pipeline = not self._recorded.issuperset(pipelines)
+        self._recorded.update(pipelines)
         return recording
 
     def submit(self, recording: Recording) -> int:
-        ticket, lib = self._submitted + 1, self._vk.lib
+        ticket, lib, commands = self._submitted + 1, self._vk.lib, cast(VulkanRecording, recording)
         self.wait(ticket - _IN_FLIGHT)
         fence = self._fences + ticket % _IN_FLIGHT
         check(lib.vkResetFences(self._device, 1, fence), "submitting work")
-        check(
-            lib.vkQueueSubmit(self._queue, 1, cast(VulkanRecording, recording).submission, fence[0]), "submitting work"
-        )
+        check(lib.vkQueueSubmit(self._queue, 1, commands.submission, fence[0]), "submitting work")
+        if commands.has_new_pipeline:
+            self._last_first_run, commands.has_new_pipeline = ticket, False
         self._submitted = ticket
         return ticket
 
@@ -98,19 +109,15 @@ class VulkanRuntime:
 
     def wait(self, ticket: int) -> None:
         while not self._wait_for(ticket, _WAIT_SLICE_NS):
-            pass
+            if self._capabilities.kind == "cpu" and ticket <= self._last_first_run:
+                self._notice.waited(_WAIT_SLICE_NS * 1e-9)
 
     def drain(self) -> None:
         # A lost device returns an error here, and has stopped just the same.
         self._vk.lib.vkDeviceWaitIdle(self._device)
 
     def close(self) -> None:
-        vk = self._vk
-        self._pipelines.close()
-        for fence in self._fences:
-            vk.vkDestroyFence(self._device, fence, None)
-        vk.vkDestroyCommandPool(self._device, self._command_pool, None)
-        vk.vkDestroyDevice(self._device, None)
+        self._owned.close()
 
     def _wait_for(self, ticket: int, timeout_ns: int) -> bool:
         if ticket > self._finished:
