@@ -4,10 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vkalloc import LimitError
+from vkbackend.messages import printable
+
+_LONGEST_END = 750
 
 
 class Error(Exception):
     """An expected failure: bad input, a job that doesn't fit, or a device that can't serve it."""
+
+    def __str__(self) -> str:
+        """One safe line, whatever a file or a flag put into it. The way out is at the end, so the middle is cut."""
+        text = super().__str__()
+        text = printable(text, len(text))
+        return text if len(text) <= 2 * _LONGEST_END else f"{text[:_LONGEST_END]}...{text[-_LONGEST_END:]}"
 
 
 class SettingError(Error):

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
-_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<prefix>[KMGT])(?:I?B|I)?|B)?", re.ASCII)
+_SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})\s*(?:(?P<prefix>[KMGT])(?:I?B|I)?|B)?", re.ASCII)
 
 
 def align_up(n: int, alignment: int) -> int:

@@ -61,6 +61,13 @@ def test_a_file_gives_its_selected_device(tmp_path, encoding):
     assert parse_limits(f"{path},memoryBudget=8G") == Profile(str(path), limits, features)
 
 
+def test_a_file_may_be_edited_by_hand_or_rewritten_by_powershell(tmp_path):
+    edited = {"maxBufferSize": "2 GiB", "memoryBudget": 16e9, "maxComputeWorkGroupCount": "9 8 7"}
+    (tmp_path / "card.json").write_text(report(edited))
+    limits = {"max_buffer_size": 2 * GIB, "memory_budget": 16 * 10**9, "max_compute_work_group_count": (9, 8, 7)}
+    assert parse_limits(str(tmp_path / "card.json")).limits == limits
+
+
 def test_a_files_name_may_look_like_a_list(tmp_path):
     path = tmp_path / "vram=8,old"
     path.write_text(report(CARD), "utf-8")
@@ -102,7 +109,12 @@ def test_wrong_text_gets_one_line_with_the_way_out(text, expected):
     ("content", "expected"),
     [
         (b"", "is not JSON"),
-        (b"GGUF\x03\x00\x00\x00\xff", "is not JSON"),
+        (b"GGUF\x03\x00\x00\x00\xff", "is not valid UTF-8"),
+        (report(CARD).encode("cp1252"), "another encoding"),
+        (b'{\n"version": 1,\n,}', "line 3"),
+        (report(CARD | {"maxBufferSize": 1.5}).encode(), "a whole number"),
+        (report(CARD | {"deviceType": "gpu"}).encode(), "one of discrete, integrated"),
+        (report(CARD | {"memoryBudget": 10**400}).encode(), "64 bits"),
         (b"[1, 2]", "lists no devices"),
         (report().encode(), "lists no devices"),
         (report(CARD, version=2).encode(), "has version 2"),

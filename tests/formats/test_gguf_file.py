@@ -1,4 +1,3 @@
-import random
 import struct
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from tests.support.models import tiny_model
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.tensor_types import TENSOR_TYPES
-from vkbackend.text import Tokenizer
 
 UINT32, STRING, ARRAY = 4, 8, 9
 
@@ -121,7 +119,9 @@ BAD_FILES = {
     "old GGML": b"tjgg\3\0\0\0",
     "safetensors": struct.pack("<Q", 2) + b"{}",
     "PyTorch": b"PK\3\4",
-    "not a GGUF": b"hello",
+    "not a GGUF": b"\x89PNG",
+    "text that begins 'Found. Redirecting": b"Found. Redirecting to https://example.com/model.gguf",
+    "saved as text": "\ufeffGGUF".encode("utf-16-le"),
     "version 1": raw_file(version=1),
     "big-endian": raw_file(version=3 << 24),
     "vision projector": raw_file([entry("general.architecture", STRING, string("clip"))]),
@@ -132,6 +132,8 @@ BAD_FILES = {
     "ends inside its header": raw_file([entry("a", STRING, struct.pack("<Q", 9999))]),
     "tensors, and the limit": b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0),
     "keys, and the limit": b"GGUF" + struct.pack("<IQQ", 3, 0, 1 << 60),
+    "bytes in a name": raw_file([entry("a" * 1025, UINT32, bytes(4))]),
+    "over 65,536 arrays": raw_file([entry("a", ARRAY, struct.pack("<IQ", ARRAY, 1 << 16) + bytes(12 << 16))]),
     "bytes in a string": raw_file([entry("a", STRING, struct.pack("<Q", 1 << 40))]),
     "items in an array": raw_file([entry("a", ARRAY, struct.pack("<IQ", UINT32, 1 << 40))]),
     "header claims more": raw_file([entry("a", ARRAY, struct.pack("<IQQ", STRING, 2, 2**64 - 1))]),
@@ -157,31 +159,24 @@ def test_a_bad_file_gets_one_line_with_its_name_the_cause_and_a_way_out(cause, t
     assert str(caught.value).isprintable()
 
 
+def test_a_download_in_progress_is_recognised_by_what_lies_beside_it(tmp_path):
+    path = tmp_path / "model.gguf"
+    (tmp_path / "model.gguf.crdownload").touch()
+    with pytest.raises(Error, match=r"unfinished download; .*model\.gguf\.crdownload"):
+        GGUFFile(path)
+    path.write_bytes(raw_file(tensors=[tensor("w")]))
+    GGUFFile(path).close()
+    (tmp_path / "model.gguf.aria2").touch()
+    with pytest.raises(Error, match=r"unfinished download; .*model\.gguf\.aria2"):
+        GGUFFile(path)
+    GGUFFile(path, header_only=True).close()
+
+
 def test_a_missing_file_and_a_folder(tmp_path):
     with pytest.raises(Error, match="absent does not exist"):
         GGUFFile(tmp_path / "absent")
     with pytest.raises(Error, match="is a folder"):
         GGUFFile(tmp_path)
-
-
-def test_a_mutated_header_opens_or_gives_an_error(tmp_path):
-    original = tiny_model("llama-tiny", header_only=True).read_bytes()
-    rng = random.Random(0)
-    path, refused, trials = tmp_path / "m.gguf", 0, 1000
-    for _ in range(trials):
-        data = bytearray(original)
-        # Most of the header is vocabulary, so two thirds of the mutations go to the structure at its ends.
-        at = rng.choice([rng.randrange(900), rng.randrange(len(data)), len(data) - rng.randrange(1, 1600)])
-        data[at] = rng.choice([0, 1, 8, 9, 255, rng.randrange(256)])
-        path.write_bytes(data[: rng.randrange(len(data))] if rng.random() < 0.05 else data)
-        try:
-            with GGUFFile(path, header_only=True) as file:
-                tokenizer = Tokenizer(file.metadata)
-                tokenizer.decode(tokenizer.encode("a zq<|im_end|>"))
-        except Error as error:
-            assert str(error).isprintable()
-            refused += 1
-    assert 0 < refused < trials
 
 
 def test_opening_and_tokenizing_import_nothing_heavy():

@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import sentencepiece
@@ -15,7 +17,9 @@ from tests.text.vocabularies import (
     train_sentencepiece,
 )
 from vkbackend.errors import Error
+from vkbackend.text.merging import merge_pairs
 from vkbackend.text.pre_tokenizers import PRE_TOKENIZERS
+from vkbackend.text.vocabulary import TokenKind
 
 PLAIN = "\n".join(text for name, text in SAMPLES.items() if name != "special")
 RUNS = ["a", "A", " ", "\n", "7", "漢"]
@@ -76,6 +80,36 @@ def test_every_family_cuts_long_runs():
     text = "".join(character * 100_000 + "1" for character in RUNS)
     for rules in set(PRE_TOKENIZERS.values()):
         assert "".join(rules.split(text)) == text
+
+
+@pytest.mark.parametrize("character", RUNS)
+def test_ten_times_a_run_takes_ten_times_the_steps(character):
+    class CountedRanks(dict):
+        lookups = 0
+
+        def get(self, key):
+            self.lookups += 1
+            return super().get(key)
+
+    lookups = []
+    for length in (1_600, 16_000):
+        ranks = CountedRanks({character * 2**power: power for power in range(1, 5)})
+        assert merge_pairs(character * length, ranks, "") == [character * 16] * (length // 16)
+        lookups.append(ranks.lookups)
+    assert lookups[1] < 10.1 * lookups[0]
+
+
+def test_overlapping_special_tokens_are_cut_out_longest_first():
+    names = ["abab", "bab", "aab", "ab", "aa", "b"]
+    settings = byte_level_settings()
+    first, kinds = len(settings["tokens"]), [*settings["token_type"], *[TokenKind.CONTROL] * len(names)]
+    tokenizer = in_memory(settings | {"tokens": [*settings["tokens"], *names], "token_type": kinds})
+    for letters in product("ab ", repeat=7):
+        text = marked = "".join(letters)
+        for index, name in enumerate(names):
+            marked = marked.replace(name, f"|{first + index}|")
+        parts = [[int(p)] if p.isdigit() else tokenizer.encode(p, parse_special=False) for p in marked.split("|")]
+        assert tokenizer.encode(text) == [token for part in parts for token in part]
 
 
 def test_sentencepiece_round_trips_long_runs():

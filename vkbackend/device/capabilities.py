@@ -11,6 +11,7 @@ from vkalloc import Limits
 from vkbackend.device.profiles import Profile
 from vkbackend.device.whole_blocks import WholeBlockLimits
 from vkbackend.errors import Error
+from vkbackend.messages import printable
 
 
 class Tier(IntEnum):
@@ -138,7 +139,7 @@ class Capabilities:
         width = given("subgroupSize", 32)
         widths = given("minSubgroupSize", width), given("maxSubgroupSize", width)
         return cls(
-            name=given("deviceName", profile.name),
+            name=given("deviceName", printable(profile.name)),
             # Vulkan's minimum of 4 bindings is below what any kernel tier, and any desktop driver, has.
             limits=replace(Limits(max_per_stage_descriptor_storage_buffers=8), **profile.limits),
             kind=given("deviceType", "discrete"),

@@ -5,17 +5,24 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from importlib.resources import files
 from typing import Any
 
 from vkalloc import FIELD_NAMES, parse_size
-from vkbackend.errors import SettingError
+from vkbackend.errors import Error, SettingError
+from vkbackend.messages import printable, reason
+from vkbackend.text.reading import decode_text
+
+DEVICE_KINDS = ("discrete", "integrated", "virtual", "other", "cpu")
+"""The strongest first."""
 
 _FILE_VERSION = 1
 # Far above any report, and small enough that a model given by mistake isn't read into memory.
 _LARGEST_FILE = 1 << 22
+_LARGEST_COUNT = 1 << 64
 _WRITE_A_FILE = "write one with `vkinfer probe --json`"
 
 # The public reports don't record shaderIntegerDotProduct, so a profile's silence about it means nothing.
@@ -93,12 +100,15 @@ def _find_device(item: str) -> tuple[str, dict[str, Any]]:
 def _selected_device(path: str) -> dict[str, Any]:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            # From bytes, json detects UTF-16 and byte-order marks, which PowerShell's `>` writes.
-            report = json.loads(file.read(_LARGEST_FILE))
-    except OSError as error:
-        raise _error(f"cannot read {path}: {error.strerror}; {_WRITE_A_FILE}") from None
-    except (ValueError, RecursionError):
-        raise _error(f"{path} is not JSON; {_WRITE_A_FILE}") from None
+            data = file.read(_LARGEST_FILE)
+    except (OSError, ValueError) as error:
+        raise _error(f"cannot read {path}: {reason(error)}; {_WRITE_A_FILE}") from None
+    try:
+        report = json.loads(decode_text(data, path))
+    except Error as error:
+        raise _error(f"{error}, or {_WRITE_A_FILE}") from None
+    except (ValueError, RecursionError) as error:
+        raise _error(f"{path} is not JSON ({reason(error)}); {_WRITE_A_FILE}") from None
 
     devices = report.get("devices") if isinstance(report, dict) else None
     if not isinstance(devices, list) or not devices or not all(isinstance(device, dict) for device in devices):
@@ -116,10 +126,26 @@ def _device_values(device: dict[str, Any], source: str) -> dict[str, Any]:
     for key, value in device.items():
         if key.lower() in _KEYS and value is not None:
             key = _KEYS[key.lower()]
-            values[key] = _checked(key, value, f"{key} in {source}")
+            values[key] = _checked(key, _as_meant(key, value), f"{key} in {source}")
     if not values.keys() & FIELD_NAMES.keys():
         raise _error(f"{source} gives no limits for its device; {_WRITE_A_FILE}")
     return values
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """An editor's `"16GiB"` and `16e9`, and the `"8 8 8"` that PowerShell's ConvertTo-Json makes of a nested list."""
+    if key in _LABELS and isinstance(value, str):
+        return value.strip().lower() if key == "deviceType" else printable(value)
+    if key in _TRIPLES and isinstance(value, str | list):
+        return list(map(_whole, value.split() if isinstance(value, str) else value))
+    return _whole(value)
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return parse_size(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _parse_setting(item: str) -> tuple[str, Any]:
@@ -142,12 +168,14 @@ def _parse_setting(item: str) -> tuple[str, Any]:
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
+    return type(value) is int and 0 < value <= _LARGEST_COUNT
 
 
 def _requirement(key: str) -> tuple[Callable[[Any], bool], str]:
     if key in _SWITCHES:
         return lambda value: isinstance(value, bool), "true or false"
+    if key == "deviceType":
+        return lambda value: value in DEVICE_KINDS, f"one of {', '.join(DEVICE_KINDS)}"
     if key in _LABELS:
         return lambda value: isinstance(value, str), "a string"
     if key in _TRIPLES:
@@ -157,12 +185,12 @@ def _requirement(key: str) -> tuple[Callable[[Any], bool], str]:
     if key == "minStorageBufferOffsetAlignment":
         return lambda value: _is_count(value) and value.bit_count() == 1, "a power of two"
     if key == "coreCount":  # zero where the driver doesn't tell
-        return lambda value: type(value) is int and value >= 0, "a whole number"
-    return _is_count, "a whole number above zero"
+        return lambda value: type(value) is int and 0 <= value <= _LARGEST_COUNT, "a whole number"
+    return _is_count, "a whole number above zero, of at most 64 bits"
 
 
 def _checked(key: str, value: Any, where: str) -> Any:
     holds, expected = _requirement(key)
     if not holds(value):
-        raise _error(f"{where} is {json.dumps(value)}; it must be {expected}")
+        raise _error(f"{where} is {printable(json.dumps(value), 60)}; it must be {expected}")
     return tuple(value) if key in _TRIPLES else value

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from vkbackend.device.capabilities import Capabilities, Heap, MemoryType
+from vkbackend.device.profiles import DEVICE_KINDS
 from vkbackend.errors import Error
-
-_KINDS_BY_PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 
 
 def select_device(devices: Sequence[Capabilities], selector: int | str | None = None) -> Capabilities:
@@ -20,7 +19,7 @@ def select_device(devices: Sequence[Capabilities], selector: int | str | None = 
     if not matches:
         choices = ", ".join(f"{device.index} ({device.name})" for device in devices)
         raise Error(f"--device {selector}: no such device; choose from {choices}")
-    return min(matches, key=lambda d: (_KINDS_BY_PREFERENCE.index(d.kind), -(d.limits.memory_budget or 0), d.index))
+    return min(matches, key=lambda d: (DEVICE_KINDS.index(d.kind), -(d.limits.memory_budget or 0), d.index))
 
 
 def device_heaps(kind: str, heaps: Sequence[Heap]) -> list[int]:

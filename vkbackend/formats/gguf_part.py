@@ -14,7 +14,7 @@ from typing import Any
 
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_header import MAX_ENTRIES, CutShort, Damaged, HeaderReader
-from vkbackend.formats.lookalikes import explain_foreign_file
+from vkbackend.formats.lookalikes import download_marker, explain_foreign_file
 from vkbackend.formats.tensor_types import TENSOR_TYPES_BY_ID, TensorType
 from vkbackend.messages import printable, reason
 
@@ -76,6 +76,7 @@ class GGUFPart:
                 rest = rest[count:]
 
     def require_data(self) -> None:
+        self._require_downloaded()
         size = self._identity.st_size
         needed = max((info.offset + info.nbytes for info in self.tensors.values()), default=0)
         if needed > size:
@@ -86,10 +87,15 @@ class GGUFPart:
     def error(self, what: str) -> Error:
         return Error(f"{printable(self.path, limit=1000)} {what}")
 
+    def _require_downloaded(self) -> None:
+        if marker := download_marker(self.path):
+            raise self.error(f"is an unfinished download; let it finish, which removes {printable(marker)}")
+
     def _stat(self) -> os.stat_result:
         try:
             status = self.path.stat()
         except (FileNotFoundError, NotADirectoryError, ValueError):
+            self._require_downloaded()
             raise self.error("does not exist; check the path, or download a model with -hf") from None
         except OSError as error:
             raise self.error(f"can't be read ({reason(error)}); check the path and its permissions") from None

@@ -1,6 +1,5 @@
 """A model's numbers, read from its metadata and checked."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -69,8 +68,8 @@ class Hyperparameters:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not (math.isfinite(value) and 0 < value < 1e38):
-            raise self._wrong(key, value, "a number above zero", "float")
+        if type(value) not in (int, float) or not 1e-37 < value < 1e38:
+            raise self._wrong(key, value, "a number above zero that a float32 can hold", "float")
         return float(value)
 
     def error(self, what: str) -> Error:

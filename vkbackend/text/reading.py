@@ -1,26 +1,27 @@
 """Reading text as editors and shells save it."""
 
 import codecs
+import io
 import os
 import sys
 from pathlib import Path
 
 from vkbackend.errors import Error
+from vkbackend.messages import reason
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-    (codecs.BOM_UTF8, "UTF-8"),
+    (codecs.BOM_UTF32_LE, "UTF-32"),
+    (codecs.BOM_UTF32_BE, "UTF-32"),
+    (codecs.BOM_UTF16_LE, "UTF-16"),
+    (codecs.BOM_UTF16_BE, "UTF-16"),
 )
 
 
 def read_text(path_or_dash: str | os.PathLike[str]) -> str:
     """The text of a file, or of standard input for "-", without a byte order mark and with CRLF as LF."""
     path = os.fspath(path_or_dash)
-    name = "standard input" if path == "-" else path if path.isprintable() and path else repr(path)
+    name = "standard input" if path == "-" else path or "''"
     if path == "-" and sys.stdin is None:
         raise Error("standard input is closed; name a file instead of -")
     if path != "-" and os.path.isdir(path):
@@ -28,8 +29,12 @@ def read_text(path_or_dash: str | os.PathLike[str]) -> str:
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise Error(f"can't read {name}: {cause}; check the path and its permissions") from None
+        raise Error(f"can't read {name}: {reason(error)}; check the path and its permissions") from None
+    return decode_text(data, name)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """As `read_text`, for bytes already read. `name` is what a message calls them."""
     encoding = _detect_encoding(data)
     try:
         text = data.decode(encoding)
@@ -40,7 +45,16 @@ def read_text(path_or_dash: str | os.PathLike[str]) -> str:
         ) from None
     if "\0" in text:
         raise Error(f"{name} has NUL bytes, so it is not text or is in an unknown encoding; save it as UTF-8")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    # A shell that pipes a marked file may add a mark of its own.
+    return text.lstrip("\ufeff").replace("\r\n", "\n")
+
+
+def decode_piped_lines() -> None:
+    """Makes `input` read a pipe or a file as `read_text` would. It waits for the first bytes, which tell how."""
+    stdin = sys.stdin
+    if isinstance(stdin, io.TextIOWrapper) and isinstance(stdin.buffer, io.BufferedReader) and not stdin.isatty():
+        encoding = _detect_encoding(stdin.buffer.peek())
+        stdin.reconfigure(encoding="UTF-8-SIG" if encoding == "UTF-8" else encoding, errors="strict")
 
 
 def _detect_encoding(data: bytes) -> str:

@@ -1,7 +1,7 @@
 """A model's tokenizer, built from its GGUF metadata."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -128,19 +128,24 @@ class Tokenizer:
 
     def _partition(self, text: str, special_ids: list[int]) -> list[str | int]:
         """`text` with these tokens cut out as ids. Where two overlap, the earlier in `special_ids` wins."""
-        parts: list[str | int] = [text]
-        characters = set(text)
+        characters, taken = set(text), bytearray(len(text))
+        found: dict[int, int] = {}
         for index in special_ids:
-            token = self._tokens[index]
-            if characters.issuperset(token) and token in text:
-                parts = [piece for part in parts for piece in _cut_out(part, token, index)]
-        return parts
+            if characters.issuperset(token := self._tokens[index]):
+                found |= dict.fromkeys(_claim(text, token, taken), index)
+        parts: list[str | int] = []
+        end = 0
+        for start in sorted(found):
+            parts += [text[end:start], found[start]]
+            end = start + len(self._tokens[found[start]])
+        return [*parts, text[end:]]
 
 
-def _cut_out(part: str | int, token: str, token_id: int) -> list[str | int]:
-    if isinstance(part, int):
-        return [part]
-    between = part.split(token)
-    pieces: list[str | int] = [token_id] * (2 * len(between) - 1)
-    pieces[::2] = between
-    return pieces
+def _claim(text: str, token: str, taken: bytearray) -> Iterator[int]:
+    """Where `token` starts in what is not yet `taken` of the text, which it then takes."""
+    at, marks = 0, b"\1" * len(token)
+    while at >= 0 and (at := text.find(token, at)) >= 0:
+        if (clash := taken.rfind(1, at, at + len(token))) < 0:
+            taken[at : at + len(token)] = marks
+            yield at
+        at = taken.find(0, max(at, clash))
