@@ -32,6 +32,19 @@ def test_a_failure_keeps_the_old_file(fault, raised, tmp_path):
     assert list(tmp_path.iterdir()) == [target]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX modes")
+def test_a_private_file_stays_private_and_a_read_only_one_stays(tmp_path, monkeypatch):
+    target = tmp_path / "out"
+    target.touch(0o600)
+    with atomic_path(target) as temporary:
+        temporary.write_text("new")
+    assert target.stat().st_mode & 0o777 == 0o600
+    monkeypatch.setattr(os, "access", lambda *_: False)  # permissions don't stop root
+    with pytest.raises(Error, match="read-only"), atomic_path(target):
+        pytest.fail("the work started")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]
+
+
 @pytest.mark.parametrize("name", ["absent/out", "."])
 def test_an_unusable_destination_fails_before_the_work(name, tmp_path):
     with pytest.raises(Error, match="can't write"), atomic_path(tmp_path / name):

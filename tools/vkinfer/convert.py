@@ -20,9 +20,7 @@ class _Unused(Exception):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a model's folder, or a Hugging Face repository as OWNER/NAME")
     parser.add_argument("out", metavar="OUT.gguf", help="the file to write")
-    parser.add_argument(
-        "--outtype", type=str.lower, choices=OUTTYPES, default="f16", help="how weights are stored (default: f16)"
-    )
+    parser.add_argument("--outtype", choices=OUTTYPES, default="f16", help="how weights are stored (default: f16)")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -2,13 +2,15 @@
 
 import io
 import logging
-import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
 from vkbackend.device.loader import start_driver_early
 from vkbackend.errors import Error, SettingError
+from vkbackend.messages import NOTICE
 from vkinfer.output import ReaderGone, emit, note
 from vkinfer.parser import Parser, suggestion
 
@@ -28,12 +30,14 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a Windows pipe defaults to a legacy code page
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")  # a Windows pipe defaults to a legacy code page
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with _unwinding_when_terminated():
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except Error as error:
-        note("vkinfer: " + " ".join(str(error).splitlines()))
+        note(f"vkinfer: {error}")
         return 2 if isinstance(error, SettingError) else 1
     except MemoryError:
         note("vkinfer: the computer ran out of memory; close other programs, or lower -c or -ub")
@@ -42,9 +46,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         note("vkinfer: interrupted")
         return 130
     except ReaderGone:
-        # Python flushes stdout once more as it exits, which would print a complaint.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+@contextmanager
+def _unwinding_when_terminated() -> Iterator[None]:
+    """`kill` or a closed terminal would otherwise leave a conversion's hidden draft behind."""
+    with ExitStack() as handlers:
+        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                with suppress(ValueError):  # only the main thread may
+                    signal.signal(number, lambda received, _: sys.exit(128 + received))
+                    handlers.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -72,12 +86,13 @@ def _dispatch(argv: list[str]) -> int:
     command.add_arguments(parser)
     args = parser.parse(arguments)
     log, handler = logging.getLogger("vkbackend"), _Notes()
-    log.setLevel(logging.INFO if args.verbose else logging.WARNING)
+    log.setLevel(logging.INFO if args.verbose else NOTICE)
     log.addHandler(handler)
     try:
         return int(command.run(args) or 0)
     finally:
         log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
 
 
 def _overview() -> str:

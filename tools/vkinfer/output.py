@@ -1,12 +1,14 @@
 """Results go to stdout, and everything else to stderr."""
 
+import errno
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.atomic import atomic_path
@@ -15,25 +17,46 @@ from vkbackend.messages import printable, reason
 
 JSON_VERSION = 1
 
+_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 class ReaderGone(Exception):
     """The program that read our stdout has ended, as `head` does."""
 
 
 def emit(text: str, end: str = "\n") -> None:
+    """A pipe or a file gets the text exactly. A terminal gets no control character, which any token may hold."""
     try:
-        print(text, end=end, flush=True)
-    except BrokenPipeError:
-        raise ReaderGone from None
+        print(_harmless(text) if sys.stdout and sys.stdout.isatty() else text, end=end, flush=True)
     except OSError as error:
-        note(f"vkinfer: can't write to standard output: {reason(error)}; check where it is redirected")
+        _abandon(sys.stdout)
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is how Windows reports a closed pipe
+            note(f"vkinfer: can't write to standard output: {reason(error)}; check where it is redirected")
         raise ReaderGone from None
 
 
 def note(text: str) -> None:
-    if sys.stderr is not None:
-        with suppress(OSError):
-            print(text, file=sys.stderr, flush=True)
+    try:
+        if sys.stderr is not None:
+            print(_harmless(text), file=sys.stderr, flush=True)
+    except OSError:
+        _abandon(sys.stderr)
+
+
+def _harmless(text: str) -> str:
+    return _CONTROLS.sub(lambda match: printable(match[0]), text.replace("\r", ""))
+
+
+def _abandon(stream: TextIO) -> None:
+    """Python flushes it once more as it exits, and would then complain and change the exit status."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def spreadsheet_text(text: str) -> str:
+    """A CSV cell that a spreadsheet won't take for a formula."""
+    text = printable(text, len(text))
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def versioned_json(fields: Mapping[str, Any]) -> str:
@@ -68,9 +91,23 @@ def output_file(flag: str, path: str | None, inputs: Iterable[str | Path | None]
     if not path:
         raise SettingError(f"{flag} is empty; name a file")
     # A model's other parts are inputs too.
-    for source in (Path(each).parent / name for each in inputs if each for name in part_names(Path(each).name)):
-        with suppress(OSError, ValueError):
-            if os.path.isfile(path) and os.path.samefile(source, path):
-                raise Error(f"{flag} {printable(path, 1000)} would overwrite this command's input; name another file")
+    sources = [Path(each).parent / name for each in inputs if each for name in part_names(Path(each).name)]
+    if what := _what_is_at(path, sources):
+        raise Error(f"{flag} {printable(path, 1000)} would overwrite {what}; name another file")
     with atomic_path(path) as draft:
         yield draft
+
+
+def _what_is_at(path: str, sources: Iterable[Path]) -> str | None:
+    """What the file is, if it must be kept. Descriptors 0 and 1 are what the shell's < and > opened."""
+    if not os.path.isfile(path):
+        return None
+    kept: dict[Path | int, str] = dict.fromkeys([*sources, 0], "this command's input")
+    for source, what in (kept | {1: "this command's output"}).items():
+        with suppress(OSError, ValueError):
+            if os.path.samestat(os.stat(source), os.stat(path)):
+                return what
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(4) == b"GGUF":  # perhaps the one that -hf is about to find
+            return "a model"
+    return None

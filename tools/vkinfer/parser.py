@@ -1,12 +1,16 @@
 """argparse, made to read a command line as llama.cpp does and to fail in one line."""
 
 import argparse
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import NoReturn
 
 from vkbackend.errors import SettingError
 from vkbackend.messages import printable
+from vkinfer.output import emit
+
+_PATHS = ("FILE", "SRC", "OUT.gguf")
 
 
 def suggestion(word: str, names: Iterable[str], otherwise: str) -> str:
@@ -14,6 +18,10 @@ def suggestion(word: str, names: Iterable[str], otherwise: str) -> str:
     names = list(names)
     nearest = get_close_matches(word, names, 1, 0.7)
     return f"did you mean {nearest[0]}?" if nearest else f"{otherwise} {', '.join(names)}"
+
+
+def _path(text: str) -> str:
+    return text if os.path.exists(text) else os.path.expanduser(text)
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +32,15 @@ class Parser(argparse.ArgumentParser):
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         if not any(action.option_strings == [] for action in self._actions):
             self.usage = "%(prog)s [flags]"
+        for action in self._actions:
+            if action.choices:
+                action.type = action.type or str.lower
+            elif action.metavar in _PATHS:  # no Windows shell expands ~, and no shell does after --flag=
+                action.type = action.type or _path
         return self.parse_args(list(self._exact(list(arguments))))
+
+    def print_help(self, file: object = None) -> None:
+        emit(self.format_help(), end="")
 
     def error(self, message: str) -> NoReturn:
         raise SettingError(f"{printable(message, 300)}; see `{self.prog} --help`")

@@ -1,6 +1,7 @@
 """Writing a file so that it is either complete or untouched."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,8 +25,13 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             return
         target = Path(os.path.realpath(path))  # a symbolic link stays one
         temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
-        temporary.touch(exist_ok=False)
         try:
+            temporary.touch(exist_ok=False)
+            if target.exists():
+                if not os.access(target, os.W_OK):  # a rename would ignore that
+                    raise Error(f"can't write {shown}: it is read-only; name another file, or delete that one")
+                with suppress(OSError):  # some file systems have no modes
+                    shutil.copymode(target, temporary)
             yield temporary
             with temporary.open("rb+") as written:
                 os.fsync(written.fileno())

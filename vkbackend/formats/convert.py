@@ -47,7 +47,8 @@ def convert(
         raise SettingError(f"--outtype {printable(outtype)} is unknown; choose one of {', '.join(OUTTYPES)}")
     if not os.path.isfile(folder / "config.json"):
         raise Error(f"{printable(folder, 1000)} is not a folder with a config.json; name the model's whole folder")
-    if out.suffix.lower() != ".gguf" and os.path.exists(out) and any(map(out.samefile, folder.iterdir())):
+    inputs = (path for path in folder.glob("*") if path.suffix.lower() != ".gguf" and os.path.exists(path))
+    if os.path.exists(out) and any(map(out.samefile, inputs)):
         raise Error(f"{printable(out, 1000)} is part of the model being converted; name a new .gguf file")
     writer = gguf.GGUFWriter(None, "llama")
     try:

@@ -56,7 +56,7 @@ def fetch_model(spec: str, progress: Progress | None = None) -> Path:
     else:
         model = _converted(repository, quant or "F16", entry, progress)
     if not repository.unreachable:  # else the hub may have a better answer next time
-        with atomic_path(note) as temporary:
+        with suppress(Error), atomic_path(note) as temporary:  # without it, the hub is merely asked again
             temporary.write_text(str(model), "utf-8")
     return model
 
@@ -112,7 +112,11 @@ def _converted(repository: Repository, quant: str, entry: Path, progress: Progre
         raise Error(f"{repository.name} has no GGUF files, and {quant} can't be made from it; choose one of {choices}")
     model = entry / f"{repository.name.rpartition('/')[2]}-{quant}.gguf"
     if not model.exists():
-        convert(_download_checkpoint(repository), model, quant, progress)
+        try:
+            convert(_download_checkpoint(repository), model, quant, progress)
+        except Error:
+            if not model.exists():  # Windows can't replace it once another process has made and opened it
+                raise
     return model
 
 
