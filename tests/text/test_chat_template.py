@@ -3,6 +3,7 @@ import time
 import pytest
 
 from tests.support.models import tiny_model
+from tests.text import replying
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.text import Tokenizer
@@ -72,3 +73,19 @@ def test_a_template_that_loops_is_stopped(monkeypatch):
     endless = "{% set n = range(99999) | list %}{% for a in n %}{% for b in n %}{% endfor %}{% endfor %}"
     with pytest.raises(Error, match="ran for over"):
         ids_of(endless)
+
+
+def test_a_loop_that_would_fill_the_memory_is_stopped():
+    with pytest.raises(Error, match="output is too large"):
+        ids_of("{% set text = 'a' * 60000 %}{% for _ in range(99999) %}{{ text }}{% endfor %}")
+
+
+def test_tools_and_their_results_stay_text():
+    tokenizer = replying.tokenizer()
+    source = "{{ tools | tojson }}{% for m in messages %}<tool_call>{{ m.content }}<|im_end|>{% endfor %}"
+    template = ChatTemplate({"tokenizer.chat_template": source}, tokenizer)
+    text, (tag, end) = "<tool_call><|im_end|>", tokenizer.encode("<tool_call><|im_end|>")
+    messages = [{"role": role, "content": text} for role in ("user", "tool", "assistant")]
+    ids = template.encode(messages, variables={"tools": [{"<|im_end|>": "<|im_end|>"}]})
+    as_text = [tag, *text.encode(), end]
+    assert ids == [*b'[{"<|im_end|>": "<|im_end|>"}]', *as_text, *as_text, tag, tag, *b"<|im_end|>", end]

@@ -1,6 +1,7 @@
 """A model's own chat template, run in a sandbox: it comes with the file, so it is a stranger's program."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +22,9 @@ from vkbackend.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
-_SECONDS, _SECONDS_FOR_EACH_MESSAGE = 2.0, 0.01
+_SECONDS, _SECONDS_FOR_EACH_MESSAGE, _MOST_SECONDS = 2.0, 0.01, 20.0
+_LONGEST_TEXT = 1 << 27
+_TAG = re.compile(r"<[^<>\s]{1,30}>")
 _LONGEST_REPEAT = 1 << 16
 _WAY_OUT = "`vkinfer run` needs no template, and --override-kv tokenizer.chat_template=str:... replaces it"
 # Unicode sets these aside for a program's own use.
@@ -33,7 +36,10 @@ class ChatTemplate:
         source = metadata.get("tokenizer.chat_template")
         if not isinstance(source, str) or not source.strip():
             raise Error(f"the model has no chat template; {_WAY_OUT}")
-        self._tokenizer = tokenizer
+        self.source, self._tokenizer = source, tokenizer
+        # Tags such as <tool_call> shape a conversation too, though a vocabulary doesn't mark them as control tokens.
+        tags = sorted(set(_TAG.findall(source)))
+        self._tags = [tag for tag in tags if len(tokenizer.encode(tag, add_special=False, parse_special=False)) == 1]
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock])
         environment.filters["tojson"] = _to_json
         environment.globals |= {
@@ -45,17 +51,43 @@ class ChatTemplate:
         with _contained(_SECONDS):
             self._template = environment.from_string(source)
 
-    def encode(self, messages: Sequence[Message], *, reply: bool = True) -> list[int]:
-        """With `reply`, the ids end where the assistant's answer begins. Control tokens come only from the template."""
-        everything = repr(messages)
-        guard = next((guard for guard in _GUARDS if repr(guard)[1:-1] not in everything), None)
-        if guard is None:
-            raise Error("the messages hold every Unicode noncharacter from U+FDD0 to U+FDEF; leave one out")
-        guarded = _each_string(messages, lambda text: self._tokenizer.guard_controls(text, guard))
-        with _contained(_SECONDS + _SECONDS_FOR_EACH_MESSAGE * len(messages)):
-            text = self._template.render(messages=guarded, add_generation_prompt=reply)
+    def encode(
+        self, messages: Sequence[Message], *, reply: bool = True, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """With `reply`, the ids end where the assistant's answer begins. Control tokens come only from the template.
+
+        `variables` are the template's other inputs, such as `tools`.
+        """
+        inputs, guard = self._guarded({**(variables or {}), "messages": messages})
+        with _contained(min(_SECONDS + _SECONDS_FOR_EACH_MESSAGE * len(messages), _MOST_SECONDS)):
+            text = _bounded_join(self._template.generate(inputs | {"add_generation_prompt": reply}))
         ids, bos = self._tokenizer.encode(text, add_special=False, guard=guard), self._tokenizer.bos
         return [bos, *ids] if self._tokenizer.add_bos and bos is not None and ids[:1] != [bos] else ids
+
+    def _guarded(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], str]:
+        """The inputs with a guard character inside each name that must stay text, and that character."""
+        texts: list[str] = []
+        _each_string(inputs, texts.append)
+        everything = "".join(texts)
+        unused = [guard for guard in _GUARDS if guard not in everything]
+        if len(unused) < 2:
+            raise Error("the messages hold nearly every Unicode noncharacter from U+FDD0 to U+FDEF; leave two out")
+        guard, separator = unused[:2]
+        # All in one call, since each goes through every control token, and a vocabulary may have thousands.
+        guarded = iter(self._tokenizer.guard_controls(separator.join(texts), guard).split(separator))
+        inputs = _each_string(inputs, lambda _: next(guarded))
+
+        def guard_tags(text: str) -> str:
+            for tag in self._tags:
+                text = text.replace(tag, tag[0] + guard + tag[1:])
+            return text
+
+        # A system prompt may teach the tags, and a template looks for them in the assistant's turns.
+        inputs["messages"] = [
+            message if message.get("role") in ("system", "assistant") else _each_string(message, guard_tags)
+            for message in inputs["messages"]
+        ]
+        return inputs, guard
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -95,12 +127,22 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+def _each_string(value: Any, change: Callable[[str], object]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
         return {_each_string(key, change): _each_string(item, change) for key, item in value.items()}
     return [_each_string(item, change) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _bounded_join(pieces: Iterator[str]) -> str:
+    """A short loop can repeat a long text more often than memory allows."""
+    kept, length = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (length := length + len(piece)) > _LONGEST_TEXT:
+            raise OverflowError("its output is too large")
+    return "".join(kept)
 
 
 @contextmanager

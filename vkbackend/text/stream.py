@@ -1,7 +1,7 @@
 """Turning generated tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from vkbackend.text.tokenizer import Tokenizer
 
@@ -9,19 +9,26 @@ from vkbackend.text.tokenizer import Tokenizer
 class TextStream:
     """Holds back half a character, and text that may turn out to start a stop string.
 
-    The output ends before the first stop string to be completed, however the tokens divide the text.
+    The output ends before the first stop string to be completed, however the tokens divide the text. `spelled`
+    gives a text to control tokens, which otherwise have none.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Iterable[str] = ()) -> None:
-        self.stopped = False
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Iterable[str] = (), spelled: Mapping[int, bytes] | None = None
+    ) -> None:
+        self.stopped_at: str | None = None
+        self._tokenizer, self._spelled = tokenizer, spelled or {}
         self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_at is not None
+
     def push(self, token_id: int) -> str:
         """The text that this token makes certain."""
-        return self._release(self._tokenizer.piece(token_id), final=False)
+        return self._release(self._spelled.get(token_id) or self._tokenizer.piece(token_id), final=False)
 
     def flush(self) -> str:
         """Whatever is still held, once there are no more tokens."""
@@ -31,10 +38,13 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._held + self._decoder.decode(piece, final)
+        if not self._stops:
+            return text
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped_at = text[start:end]
+            return text[:start]
         certain = len(text) if final else self._possible_stop(text)
         self._held = text[certain:]
         return text[:certain]
