@@ -1,4 +1,5 @@
-from itertools import product
+import random
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -97,6 +98,18 @@ def test_ten_times_a_run_takes_ten_times_the_steps(character):
         assert merge_pairs(character * length, ranks, "") == [character * 16] * (length // 16)
         lookups.append(ranks.lookups)
     assert lookups[1] < 10.1 * lookups[0]
+
+
+def test_merges_go_by_rank_then_from_the_left_even_where_a_merge_makes_a_lower_rank():
+    rng, keys = random.Random(0), ["".join(letters) for size in range(2, 6) for letters in product("ab", repeat=size)]
+    for _ in range(500):
+        ranks = {key: rng.randrange(6) for key in keys if rng.random() < 0.6}
+        symbols = rng.choices("ab", k=rng.randrange(30))
+        word = "".join(symbols)
+        while pairs := [(ranks[a + b], at) for at, (a, b) in enumerate(pairwise(symbols)) if a + b in ranks]:
+            at = min(pairs)[1]
+            symbols[at : at + 2] = [symbols[at] + symbols[at + 1]]
+        assert merge_pairs(word, ranks, "") == symbols
 
 
 def test_overlapping_special_tokens_are_cut_out_longest_first():
