@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from importlib.resources import files
 from typing import Any
 
-from vkalloc import FIELD_NAMES, parse_size
+from vkalloc import FIELD_NAMES, Limits, parse_size
 from vkbackend.errors import Error, SettingError
 from vkbackend.messages import printable, reason
 from vkbackend.text.reading import decode_text
@@ -28,11 +28,14 @@ _WRITE_A_FILE = "write one with `vkinfer probe --json`"
 # The public reports don't record shaderIntegerDotProduct, so a profile's silence about it means nothing.
 _OFF_UNLESS_GIVEN = ("shaderFloat16", "cooperativeMatrix", "cooperativeMatrix2")
 _SWITCHES = (*_OFF_UNLESS_GIVEN, "shaderIntegerDotProduct")
-_COUNTS = ("subgroupSize", "minSubgroupSize", "maxSubgroupSize", "coreCount")
+_WIDTHS = ("subgroupSize", "minSubgroupSize", "maxSubgroupSize")
 _LABELS = ("deviceName", "deviceType")
 _TRIPLES = ("maxComputeWorkGroupCount", "cooperativeMatrixShape")
-_FACTS = (*_COUNTS, *_LABELS, "cooperativeMatrixShape")
+_FACTS = (*_WIDTHS, *_LABELS, "coreCount", "cooperativeMatrixShape")
 _KEYS = {key.lower(): key for key in (*FIELD_NAMES, *_SWITCHES, *_FACTS)}
+_POWERS_OF_TWO_UP_TO = {"minStorageBufferOffsetAlignment": 1 << 16} | dict.fromkeys(_WIDTHS, 128)
+# Kernels size their tiles by these two, and have none that small.
+_LEAST = {name: Limits().to_vulkan()[name] for name in ("maxComputeSharedMemorySize", "maxComputeWorkGroupInvocations")}
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 _DEVICES: dict[str, dict[str, Any]] = {
@@ -182,8 +185,12 @@ def _requirement(key: str) -> tuple[Callable[[Any], bool], str]:
         return lambda value: isinstance(value, list) and len(value) == 3 and all(map(_is_count, value)), (
             "a whole number above zero on each of three axes"
         )
-    if key == "minStorageBufferOffsetAlignment":
-        return lambda value: _is_count(value) and value.bit_count() == 1, "a power of two"
+    if most := _POWERS_OF_TWO_UP_TO.get(key):
+        return lambda value: _is_count(value) and value.bit_count() == 1 and value <= most, (
+            f"a power of two up to {most:,}"
+        )
+    if least := _LEAST.get(key):
+        return lambda value: _is_count(value) and value >= least, f"at least {least:,}, which every Vulkan device has"
     if key == "coreCount":  # zero where the driver doesn't tell
         return lambda value: type(value) is int and 0 <= value <= _LARGEST_COUNT, "a whole number"
     return _is_count, "a whole number above zero, of at most 64 bits"

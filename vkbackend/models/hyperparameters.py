@@ -52,8 +52,7 @@ class Hyperparameters:
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
-        value = self.metadata.get(f"{self.architecture}.{key}", default)
-        return value.tolist() if isinstance(value, np.ndarray) else value
+        return _plain(self.metadata.get(f"{self.architecture}.{key}", default))
 
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1, layer: int = 0
@@ -94,3 +93,10 @@ class Hyperparameters:
         name = f"{self.architecture}.{key}"
         found = f"lacks {name}" if value is None else f"has {name} = {printable(value, 40)}"
         return self.error(f"{found}; it must be {expected}: set it with --override-kv {name}={override_type}:VALUE")
+
+
+def _plain(value: Any) -> Any:
+    """Lists in place of arrays, at any depth, as an array can't be compared with a number."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray) else value
