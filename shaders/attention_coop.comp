@@ -15,8 +15,6 @@
 #include "attention.glsl"
 
 layout(constant_id = 12) const uint SLICES = 1;
-// A CPU's subgroup is one vector, and needs no barrier. Lavapipe would take it for one on the whole workgroup.
-layout(constant_id = 13) const bool LOCKSTEP = false;
 
 const float HEADROOM = 8.0;  // weights stay below 2^8, far inside f16
 const uint WORKERS = TILE_ROWS / MATRIX_M * SLICES;
@@ -32,7 +30,11 @@ const uint WEIGHT_STRIDE = MATRIX_K / 8 + 1;
 shared uvec4 weight_tables[WORKERS * MATRIX_M * WEIGHT_STRIDE];
 #endif
 
+// A thread meets the same channels in every round, or in every few.
+const uint CHANNEL_ROUNDS = CEIL_DIV(OCTETS, THREADS);
+
 uvec4 carried[2][ROUNDS];
+Channels carried_channels[2][CHANNEL_ROUNDS];
 Sums outputs[WIDTH], references, totals, scores[BLOCKS];
 
 #define OWN_TABLE (gl_SubgroupID * TABLE)
@@ -40,11 +42,6 @@ Sums outputs[WIDTH], references, totals, scores[BLOCKS];
 #define OWN_COLUMN (gl_SubgroupID % SLICES * WIDTH * MATRIX_N)
 #define ROW_SUMS(row) row_sums[gl_SubgroupID * MATRIX_M + (row)]
 #define EACH_ROW(row) for (uint row = gl_SubgroupInvocationID; row < MATRIX_M; row += SUBGROUP)
-
-void sync_subgroup() {
-    if (LOCKSTEP) memoryBarrier(gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
-    else controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
-}
 
 void to_table(Sums matrix) {
     sync_subgroup();
@@ -65,15 +62,21 @@ void fill_table_row(uint row, float value) { UNROLLED(i, TABLE_QUADS) tables[OWN
 // Keys past the end repeat the last one, so that unused slots are never read. Their weights are 0.
 void load(const bool side, uint tile_start) {
     UNROLLED(round, ROUNDS) {
-        const uint item = round * THREADS + THREAD;
-        carried[uint(side)][round] = load_packed(side, min(tile_start + item / OCTETS, end_key - 1) - p.segment_start, GROUP.y, item % OCTETS);
+        const uint item = round * THREADS + THREAD, token = cached_token(side, min(tile_start + item / OCTETS, end_key - 1));
+        carried[uint(side)][round] = load_packed(side, token, kv_head, item % OCTETS);
+    }
+    UNROLLED(round, CHANNEL_ROUNDS) {
+        const uint token = cached_token(side, min(tile_start, end_key - 1));
+        carried_channels[uint(side)][round] = load_channels(side, token, kv_head, (round * THREADS + THREAD) % OCTETS);
     }
 }
 
 void stage(const bool side) {
     UNROLLED(round, ROUNDS) {
         const uint item = round * THREADS + THREAD, at = (uint(side) * TILE_KEYS + item / OCTETS) * STRIDE + item % OCTETS;
-        if (ITEMS % THREADS == 0 || item < ITEMS) tiles[at] = packed_to_halves(side, carried[uint(side)][round], item % OCTETS);
+        if (ITEMS % THREADS != 0 && item >= ITEMS) continue;
+        const Channels channels = carried_channels[uint(side)][round % CHANNEL_ROUNDS];
+        tiles[at] = packed_to_halves(side, carried[uint(side)][round], channels, item % OCTETS);
     }
 }
 
@@ -95,7 +98,7 @@ void resume() {
 
 void mask(uint tile_start) {
     EACH_ROW(row) {
-        const float visible = float(int(visible_end(OWN_ROW + row) - tile_start));
+        const float visible = float(int(visible_end(OWN_ROW + row, tile_start) - tile_start));
         UNROLLED(i, TABLE_QUADS) tables[OWN_TABLE + row * TABLE_QUADS + i] = visible - (vec4(0, 1, 2, 3) + float(4 * i));
     }
     const Sums margin = from_table();
@@ -138,7 +141,7 @@ void raise_references(Sums peaks) {
 
 // Turns the scores into weights, in place.
 void softmax(uint tile_start) {
-    if (tile_start + TILE_KEYS > visible_end(OWN_ROW)) mask(tile_start);
+    if (PART == EXACT || tile_start + TILE_KEYS > visible_end(OWN_ROW, tile_start)) mask(tile_start);
     if (SLIDING > 0) mask_old(tile_start);
     Sums peaks = scores[0];
     uint passed = 0;  // not a maximum: a padding row may hold NaN, which could hide the others

@@ -1,6 +1,6 @@
 #version 450
 // Turns projected heads into what attention reads: the RMS norm of q and k, RoPE, the rotation that a quantized cache
-// needs, and the write. Queries go to [KV head][token][head of its group]; keys and values to this cache segment.
+// needs, and the write. Queries go to [lane][KV head][token][head of its group]; keys and values to this segment.
 // A thread owns one octet of one head; a workgroup, some whole heads of one token.
 // Tiers: baseline
 
@@ -12,7 +12,7 @@ layout(push_constant) uniform Parameters {
     COMMON_PARAMETERS;
     uint stride;  // of `projected`, in octets like the three columns
     uvec3 columns;
-    uint query_stride, query_rows, segment_start, segment_tokens;
+    uint query_stride, query_rows, segment_start, segment_tokens, lane_rows;
     float query_scale, rope_magnitude, epsilon;
 } p;
 
@@ -23,9 +23,10 @@ layout(constant_id = 12) const bool HEAD_NORM = false;
 layout(constant_id = 13) const bool HALF_QUERIES = false;
 layout(constant_id = 14) const uint K_ROTATION = 0;
 layout(constant_id = 15) const uint V_ROTATION = 0;
-layout(constant_id = 16) const uint RING = 0;             // slots of a sliding layer's cache
+layout(constant_id = 16) const uint RING = 0;             // places in a sliding layer's cache, or in an exact tail
 layout(constant_id = 17) const bool VALUE_NORM = false;   // with no weight
 layout(constant_id = 18) const bool ONLY_QUERIES = false;  // another layer has written the cache
+layout(constant_id = 19) const bool EXACT = false;         // the segment is a kvarn4 cache's exact part
 
 INPUT(0, projected);
 INPUT(1, query_norm);
@@ -86,25 +87,26 @@ uint quantize(const uint type, vec4 quad, float scale) {
 }
 
 #define STORE_CACHED(buffer, type) \
-    const uint at = octet_index(type, slot, head, octet); \
+    const uint at = octet_index(type, place, head, octet); \
     if (has_scales(type)) { \
         const float scale = block_scale(type, THREAD - octet % 4); \
         const uvec2 codes = uvec2(quantize(type, value[0], scale), quantize(type, value[1], scale)); \
         if (type == TYPE_Q8_0) UVEC2(buffer, at) = codes; else UINT(buffer, at) = codes.x | codes.y << 4; \
         if (octet % 8 == 0) { \
             const float next = octet + 4 < OCTETS ? block_scale(type, THREAD + 4) : 0.0; \
-            UINT(buffer, scale_index(type, slot, head, octet)) = packHalf2x16(vec2(scale, next)); \
+            UINT(buffer, scale_index(type, place, head, octet)) = packHalf2x16(vec2(scale, next)); \
         } \
     } else STORE_OCTET(buffer, at, type == TYPE_F16, value)
 
 void main() {
-    const uint token = GROUP.y, octet = THREAD % OCTETS, index = GROUP.x * HEADS_AT_ONCE + THREAD / OCTETS;
+    const uint token = enter_row(GROUP.y, p.lane_rows);
+    const uint octet = THREAD % OCTETS, index = GROUP.x * HEADS_AT_ONCE + THREAD / OCTETS;
     const bool live = THREAD < HEADS_AT_ONCE * OCTETS && index < HEADS + (ONLY_QUERIES ? 0 : 2 * KV_HEADS);
     const uint role = index < HEADS ? QUERY : index < HEADS + KV_HEADS ? KEY : VALUE;
     const uint head = role == QUERY ? index : (index - HEADS) % KV_HEADS;
     const uint column = role == QUERY ? p.columns.x + head * p.query_stride : (role == KEY ? p.columns.y : p.columns.z) + head * OCTETS;
-    Octet value = OCTET(projected, token * p.stride + column + octet);
-    const uint position = STEP(position) + token;
+    Octet value = OCTET(projected, GROUP.y * p.stride + column + octet);
+    const uint position = STEP(position) + token, slot = STEP(slot);
     const bool padding = token >= STEP(count);
 
     if (HEAD_NORM) {
@@ -128,13 +130,14 @@ void main() {
         barrier();
     }
 
-    const uint slot = (RING > 0 ? position % max(RING, 1) : position) - p.segment_start;
+    const uint in_cache = EXACT ? exact_place(position, RING) : RING > 0 ? position % max(RING, 1) : position;
+    const uint place = slot * p.segment_tokens + in_cache - p.segment_start;
     if (!live || padding) return;
     if (role == QUERY) {
-        const uint row = head / GROUP_HEADS * p.query_rows + token * GROUP_HEADS + head % GROUP_HEADS;
+        const uint row = (step_lane * KV_HEADS + head / GROUP_HEADS) * p.query_rows + token * GROUP_HEADS + head % GROUP_HEADS;
         value *= p.query_scale;
         STORE_OCTET(queries, row * OCTETS + octet, HALF_QUERIES, value)
-    } else if (slot < p.segment_tokens) {
+    } else if (in_cache - p.segment_start < p.segment_tokens) {
         if (role == KEY) { STORE_CACHED(keys, K_TYPE) } else { STORE_CACHED(values, V_TYPE) }
     }
 }

@@ -1,6 +1,6 @@
 #version 450
 // Merges the splits' partial results into [token][head][HEAD_SIZE], undoes the values' rotation and applies the gate.
-// Eight neighbouring threads own 64 columns of one head, and SPLIT_LANES such teams share out its splits.
+// Eight neighbouring threads own 64 columns of one head, and TEAMS such teams share out its splits.
 // Rows that only pad the batch become zeros.
 // Tiers: baseline
 
@@ -9,14 +9,14 @@
 
 layout(push_constant) uniform Parameters {
     COMMON_PARAMETERS;
-    uint tokens, query_rows, splits;
+    uint tokens, lane_rows, lanes, query_rows, splits;
     uint gate_stride, gate_column;  // in octets; a head's gate follows its query
 } p;
 
 layout(constant_id = 5) const uint HEAD_SIZE = 64;
 layout(constant_id = 6) const uint KV_HEADS = 1;
 layout(constant_id = 7) const uint GROUP_HEADS = 1;
-layout(constant_id = 8) const uint SPLIT_LANES = 1;
+layout(constant_id = 8) const uint TEAMS = 1;
 layout(constant_id = 9) const uint V_ROTATION = 0;
 layout(constant_id = 10) const bool GATE = false;
 layout(constant_id = 11) const bool HALF_OUTPUT = false;
@@ -44,32 +44,33 @@ void merge(vec2 other_sums, Octet other) {
 }
 
 void main() {
-    const uint lane = THREAD / 8 % SPLIT_LANES, item = (GROUP.x * THREADS + THREAD) / (8 * SPLIT_LANES);
+    const uint team = THREAD / 8 % TEAMS, item = (GROUP.x * THREADS + THREAD) / (8 * TEAMS);
     const uint octet = item % PIECES * 8 + THREAD % 8, head = item / PIECES % HEADS, token = item / (PIECES * HEADS);
-    const bool exists = token < p.tokens && octet < OCTETS, live = exists && (p.tokens == 1 || token < STEP(count));
-    const uint row = head / GROUP_HEADS * p.query_rows + token * GROUP_HEADS + head % GROUP_HEADS;
+    const uint own_token = enter_row(min(token, p.tokens - 1), p.lane_rows);
+    const bool exists = token < p.tokens && octet < OCTETS, live = exists && (p.tokens == 1 || own_token < STEP(count));
+    const uint row = (step_lane * KV_HEADS + head / GROUP_HEADS) * p.query_rows + own_token * GROUP_HEADS + head % GROUP_HEADS;
     const Octet gate = GATE && live ? OCTET(projected, token * p.gate_stride + p.gate_column + head * 2 * OCTETS + octet) : ZERO_OCTET;
 
-    for (uint first = lane; live && first < p.splits; first += BATCH * SPLIT_LANES) {
+    for (uint first = team; live && first < p.splits; first += BATCH * TEAMS) {
         vec2 batch_sums[BATCH];
         Octet batch[BATCH];
         UNROLLED(i, BATCH) {
-            const uint split = first + i * SPLIT_LANES, at = split * KV_HEADS * p.query_rows + row;
+            const uint split = first + i * TEAMS, at = split * p.lanes * KV_HEADS * p.query_rows + row;
             batch_sums[i] = split < p.splits ? VEC2(partial_sums, at) : vec2(0);
             batch[i] = split < p.splits ? OCTET(partial_values, at * OCTETS + octet) : ZERO_OCTET;
         }
         UNROLLED(i, BATCH) merge(batch_sums[i], batch[i]);
     }
-    [[unroll]] for (uint apart = SPLIT_LANES / 2; apart > 0; apart /= 2) {
-        if (lane >= apart && lane < 2 * apart) {
+    [[unroll]] for (uint apart = TEAMS / 2; apart > 0; apart /= 2) {
+        if (team >= apart && team < 2 * apart) {
             exchanged[THREAD] = merged;
             exchanged_sums[THREAD] = sums;
         }
         barrier();
-        if (lane < apart) merge(exchanged_sums[THREAD + 8 * apart], exchanged[THREAD + 8 * apart]);
+        if (team < apart) merge(exchanged_sums[THREAD + 8 * apart], exchanged[THREAD + 8 * apart]);
     }
 
     Octet value = hadamard(live ? merged / sums.y : ZERO_OCTET, V_ROTATION, V_ROTATION);
     if (GATE) UNROLLED(i, 2) value[i] *= SIGMOID(gate[i]);
-    if (exists && lane == 0) { STORE_OCTET(y, (token * HEADS + head) * OCTETS + octet, HALF_OUTPUT, value) }
+    if (exists && team == 0) { STORE_OCTET(y, (token * HEADS + head) * OCTETS + octet, HALF_OUTPUT, value) }
 }

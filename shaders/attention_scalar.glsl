@@ -26,12 +26,12 @@ void score(uint key) {
     UNROLLED(row, TILE_ROWS) sums[row] = vec4(0);
     if (key < end_key) {
         for (uint octet = 0; octet < OCTETS; ++octet) {
-            const Octet k = load_octet(KEY, key - p.segment_start, GROUP.y, octet);
+            const Octet k = load_octet(KEY, cached_token(KEY, key), kv_head, octet);
             UNROLLED(row, TILE_ROWS) UNROLLED(i, 2) sums[row] = fma(k[i], query_tile[(row * OCTETS + octet) * 2 + i], sums[row]);
         }
     }
     UNROLLED(row, TILE_ROWS) {
-        const bool seen = key < visible_end(row) && (SLIDING == 0 || age_of(key, row) < SLIDING);
+        const bool seen = key < visible_end(row, key) && (SLIDING == 0 || age_of(key, row) < SLIDING);
         row_numbers[row] = seen ? sum_of(sums[row]) : MASKED;
     }
 }
@@ -65,7 +65,7 @@ void add_values(uint tile_start) {
     if (THREAD >= KEY_LANES * OCTETS) return;
     const uint count = min(TILE_KEYS, end_key - tile_start);
     for (uint key = THREAD / OCTETS; key < count; key += KEY_LANES) {
-        const Octet v = load_octet(VALUE, tile_start + key - p.segment_start, GROUP.y, THREAD % OCTETS);
+        const Octet v = load_octet(VALUE, cached_token(VALUE, tile_start + key), kv_head, THREAD % OCTETS);
         UNROLLED(row, TILE_ROWS) outputs[row] += v * exchange[row * THREADS + key];
     }
 }

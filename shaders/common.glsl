@@ -47,15 +47,26 @@ layout(constant_id = 1) const uint SUBGROUP = 32;
 #define UVEC2(buffer, i) buffer##_uvec2[START(buffer) / 8 + (i)]
 #define UVEC4(buffer, i) buffer##_uvec4[START(buffer) / 16 + (i)]
 
-#define STEP(field) UINT(step_state, STEP_##field)
-#define STEP_TOKEN(position) UINT(step_state, STEP_tokens + ((position) & STEP(token_mask)))
+// A step carries one sequence in each of its lanes. They have equally many rows, one lane's after another's.
+uint step_lane = 0;
+#define STEP_ITEM(field, i) UINT(step_state, step_lane * STEP_words + STEP_##field + (i))
+#define STEP(field) STEP_ITEM(field, 0)
+#define STEP_TOKEN(position) UINT(step_state, STEP(ring_start) + ((position) & STEP(token_mask)))
+
+// Turns to this row's lane, and returns its place there.
+uint enter_row(uint row, uint lane_rows) {
+    step_lane = row < lane_rows ? 0 : row / lane_rows;
+    return row - step_lane * lane_rows;
+}
 
 // Macros, since built-in functions can't size an array by a specialization constant.
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 
 const float LARGEST_HALF = 65504.0;
+const float RULED_OUT = -1e30;  // the logit of a token that must not be drawn
 
 // Eight consecutive values: the piece that a thread usually owns.
 #define Octet mat2x4
@@ -78,6 +89,7 @@ uvec2 to_halves(vec4 v) {
 }
 uvec4 to_halves(Octet v) { return uvec4(to_halves(v[0]), to_halves(v[1])); }
 vec4 from_halves(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }
+Octet from_halves(uvec4 halves) { return Octet(from_halves(halves.xy), from_halves(halves.zw)); }
 
 #define STORE_OCTET(buffer, i, as_halves, value) \
     if (as_halves) { UVEC4(buffer, i) = to_halves(value); } \

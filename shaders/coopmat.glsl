@@ -18,3 +18,11 @@ layout(constant_id = 4) const uint MATRIX_K = 16;
 
 // Which elements a thread holds is the driver's secret, but it is the same for all matrices of one type.
 #define EACH_ELEMENT(e, matrix) [[unroll]] for (int e = 0; e < (matrix).length(); ++e)
+
+// A CPU's subgroup is one vector, and needs no barrier. Lavapipe would take it for one on the whole workgroup.
+layout(constant_id = 21) const bool LOCKSTEP = false;
+
+void sync_subgroup() {
+    if (LOCKSTEP) memoryBarrier(gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+    else controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+}

@@ -3,8 +3,9 @@
 //   change = beta * (v - decay * M k);   o = (decay * M q + change * (k . q)) / sqrt(SIZE);   M = decay * M + change k^T
 //
 // Both products use the old M, so they need one reduction between them and not two.
-// The convolution's history is a ring of four inputs, indexed by position. A step's write never meets its own reads,
-// and neither ring nor state needs clearing: position 0 ignores them.
+// A slot has VERSIONS states and a history of the convolution's inputs, both rings by position. So going back over
+// rejected drafts takes no work. A step's writes never meet its own reads of the history, and neither ring needs
+// clearing: position 0 ignores them.
 
 layout(push_constant) uniform Parameters {
     COMMON_PARAMETERS;
@@ -16,10 +17,18 @@ layout(push_constant) uniform Parameters {
 layout(constant_id = 5) const uint SIZE = 128;
 layout(constant_id = 6) const uint KEY_HEADS = 1;
 layout(constant_id = 7) const uint VALUE_HEADS = 1;
+layout(constant_id = 8) const uint VERSIONS = 1;
+layout(constant_id = 9) const bool HALF_OUTPUT = false;
+layout(constant_id = 12) const bool SLOTS = false;  // whether there is more than one
 
 const uint K_CHANNELS = KEY_HEADS * SIZE, V_CHANNELS = 2 * KEY_HEADS * SIZE, CHANNELS = V_CHANNELS + VALUE_HEADS * SIZE;
 
 INPUT(0, step_state);
 
-#define PROJECTED(token, column) FLOAT(projected, (token) * p.stride + (column))
-#define HISTORY(position, channel) FLOAT(history, (position) % 4 * CHANNELS + (channel))
+const uint HISTORY_ROWS = 3 + VERSIONS;
+uint first_projected = 0;  // the lane's first row
+
+#define SLOT (SLOTS ? STEP(slot) : 0)
+#define PROJECTED(token, column) FLOAT(projected, (first_projected + (token)) * p.stride + (column))
+#define HISTORY(position, channel) FLOAT(history, (SLOT * HISTORY_ROWS + (position) % HISTORY_ROWS) * CHANNELS + (channel))
+#define STATE_START(position, head) (((SLOT * VERSIONS + (position) % VERSIONS) * VALUE_HEADS + (head)) * SIZE * SIZE)

@@ -6,8 +6,6 @@
 #include "common.glsl"
 #include "delta.glsl"
 
-layout(constant_id = 8) const bool HALF_OUTPUT = false;
-
 INPUT(1, projected);
 INPUT(2, results);
 INPUT(3, norm);

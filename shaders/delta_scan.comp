@@ -7,8 +7,8 @@
 #include "common.glsl"
 #include "delta.glsl"
 
-layout(constant_id = 8) const uint LANES = 1;
-layout(constant_id = 9) const uint TILE = 8;
+layout(constant_id = 10) const uint LANES = 1;
+layout(constant_id = 11) const uint TILE = 8;
 
 INPUT(1, mixed);
 INPUT(2, gates);
@@ -35,10 +35,11 @@ void load(uint first_token, uint count) {
 
 void main() {
     const uint head = GROUP.y, lane = THREAD % LANES, own = THREAD / LANES, value = GROUP.x * VALUES + own, count = STEP(count);
-#define STATE(i, j) FLOAT(state, (head * SIZE + ((i) * LANES + lane) * 4 + (j)) * SIZE + value)
+    const uint before = STATE_START(STEP(position), head), after = STATE_START(STEP(position) + count, head);
+#define STATE(start, i, j) FLOAT(state, start + (((i) * LANES + lane) * 4 + (j)) * SIZE + value)
     load(0, count);
     vec4 owned[OWNED];
-    UNROLLED(i, OWNED) UNROLLED(j, 4) owned[i][j] = STEP(position) == 0 ? 0.0 : STATE(i, j);
+    UNROLLED(i, OWNED) UNROLLED(j, 4) owned[i][j] = STEP(position) == 0 ? 0.0 : STATE(before, i, j);
 
     for (uint first_token = 0; first_token < count; first_token += TILE) {
         barrier();
@@ -63,5 +64,5 @@ void main() {
             if (lane == 0) FLOAT(results, ((first_token + t) * VALUE_HEADS + head) * SIZE + value) = gate.x * sums.x + change * gate.z;
         }
     }
-    UNROLLED(i, OWNED) UNROLLED(j, 4) STATE(i, j) = owned[i][j];
+    UNROLLED(i, OWNED) UNROLLED(j, 4) STATE(after, i, j) = owned[i][j];
 }

@@ -1,12 +1,16 @@
 #version 450
-// One token through a DeltaNet layer: convolution, gates, the update in place, and the gated norm.
-// A workgroup owns a value head. A thread owns four values in every SLICES-th key of its state.
+// A few tokens of each lane through a DeltaNet layer: convolution, gates, the update, and the gated norm.
+// The state after each token is stored, so that any of them can be the last.
+// A workgroup owns one lane's value head. A thread owns four values in every SLICES-th key of its state.
 // Tiers: baseline subgroup
 
 #include "common.glsl"
 #define SUM_TYPE vec4
 #include "workgroup_sum.glsl"
 #include "delta.glsl"
+
+layout(constant_id = 10) const uint TOKENS = 1;
+layout(constant_id = 11) const bool PADDED = false;  // a lane may have fewer tokens
 
 INPUT(4, norm);
 OUTPUT(5, history);
@@ -17,53 +21,90 @@ OUTPUT(7, y);
 
 const uint QUADS = SIZE / 4, SLICES = THREADS / QUADS, OWNED = SIZE / SLICES;
 
-shared float mixed[3 * SIZE];  // q, k and v; then the change takes the place of v
+shared float mixed[TOKENS][3 * SIZE];  // q, k and v; then the change takes the place of v, and the result that of q
 shared vec4 products[2 * THREADS];
 
-void main() {
-    const uint head = GROUP.x, key_head = head % KEY_HEADS, position = STEP(position), slice = THREAD / QUADS;
-    const bool owns_value = THREAD < SIZE;
-    vec4 owned[OWNED];
-    UNROLLED(i, OWNED) owned[i] = VEC4(state, head * SIZE * QUADS + i * THREADS + THREAD);
-    const vec2 gates = decay_and_beta(0, head);
-    const float gain = owns_value ? FLOAT(norm, THREAD) * silu(PROJECTED(0, p.columns.y + head * SIZE + THREAD)) : 0.0;
+vec4 owned[OWNED];
 
-    UNROLLED(round, CEIL_DIV(3 * SIZE, THREADS)) {
-        const uint i = round * THREADS + THREAD, part = i / SIZE;
-        if (part < 3) {
-            const uint channel = part * K_CHANNELS + (part == 2 ? head : key_head) * SIZE + i % SIZE;
-            mixed[i] = convolved(0, channel);
-            if (part == 2 || head == key_head) HISTORY(position, channel) = PROJECTED(0, p.columns.x + channel);
-        }
-    }
-    barrier();
-
+// Returns the result before its norm, to the threads that own a value.
+float update(const uint token, vec2 gates, bool fresh) {
+    const uint slice = THREAD / QUADS;
     vec4 with_q = vec4(0), with_k = vec4(0);
     UNROLLED(i, OWNED) {
-        owned[i] = position == 0 ? vec4(0) : owned[i] * gates.x;
-        with_q += owned[i] * mixed[i * SLICES + slice];
-        with_k += owned[i] * mixed[SIZE + i * SLICES + slice];
+        owned[i] = fresh ? vec4(0) : owned[i] * gates.x;
+        with_q += owned[i] * mixed[token][i * SLICES + slice];
+        with_k += owned[i] * mixed[token][SIZE + i * SLICES + slice];
     }
     products[THREAD] = with_q;
     products[THREADS + THREAD] = with_k;
-    const vec2 qk = owns_value ? vec2(mixed[THREAD], mixed[SIZE + THREAD]) : vec2(0);
+    const vec2 qk = THREAD < SIZE ? vec2(mixed[token][THREAD], mixed[token][SIZE + THREAD]) : vec2(0);
     offer_to_sum(qk.xyxx * qk.xyyy);
     barrier();
 
     float result = 0.0;
-    if (owns_value) {
+    if (THREAD < SIZE) {
         const vec3 factors = unit_factors(offered_sum().xyz);
         vec2 sums = vec2(0);
-        UNROLLED(i, SLICES) sums += vec2(products[i * QUADS + THREAD / 4][THREAD % 4], products[THREADS + i * QUADS + THREAD / 4][THREAD % 4]);
+        UNROLLED(i, SLICES) {
+            const uint at = i * QUADS + THREAD / 4;
+            sums += vec2(products[at][THREAD % 4], products[THREADS + at][THREAD % 4]);
+        }
         sums *= factors.xy;
-        const float change = gates.y * (mixed[2 * SIZE + THREAD] - sums.y);
-        mixed[2 * SIZE + THREAD] = change * factors.y;
+        const float change = gates.y * (mixed[token][2 * SIZE + THREAD] - sums.y);
+        mixed[token][2 * SIZE + THREAD] = change * factors.y;
         result = sums.x + change * factors.z;
     }
-    const float squares = workgroup_sum(vec4(result * result)).x;
-    if (owns_value) FLOAT(y, head * SIZE + THREAD) = result * inversesqrt(squares / float(SIZE) + p.epsilon) * gain;
+    barrier();
 
-    const uint first = 2 * SIZE + THREAD % QUADS * 4;
-    const vec4 change = vec4(mixed[first], mixed[first + 1], mixed[first + 2], mixed[first + 3]);
-    UNROLLED(i, OWNED) VEC4(state, head * SIZE * QUADS + i * THREADS + THREAD) = owned[i] + change * mixed[SIZE + i * SLICES + slice];
+    vec4 change;
+    UNROLLED(i, 4) change[i] = mixed[token][2 * SIZE + THREAD % QUADS * 4 + i];
+    UNROLLED(i, OWNED) owned[i] += change * mixed[token][SIZE + i * SLICES + slice];
+    return result;
+}
+
+void main() {
+    step_lane = GROUP.y;
+    first_projected = step_lane * TOKENS;
+    const uint head = GROUP.x, key_head = head % KEY_HEADS, position = STEP(position), count = PADDED ? STEP(count) : TOKENS;
+#define STATE(position, i) VEC4(state, STATE_START(position, head) / 4 + (i) * THREADS + THREAD)
+    UNROLLED(i, OWNED) owned[i] = STATE(position, i);
+    vec2 gates[TOKENS];
+    float results[TOKENS];  // at first, what the normalised result will be multiplied by
+    UNROLLED(token, TOKENS) {
+        gates[token] = decay_and_beta(token, head);
+        results[token] = THREAD < SIZE ? FLOAT(norm, THREAD) * silu(PROJECTED(token, p.columns.y + head * SIZE + THREAD)) : 0.0;
+    }
+    UNROLLED(round, CEIL_DIV(3 * SIZE, THREADS)) {
+        const uint i = round * THREADS + THREAD, part = i / SIZE;
+        if (part >= 3) continue;
+        const uint channel = part * K_CHANNELS + (part == 2 ? head : key_head) * SIZE + i % SIZE;
+        UNROLLED(token, TOKENS) mixed[token][i] = convolved(token, channel);
+        UNROLLED(token, TOKENS) {
+            if (token >= count || part < 2 && head != key_head) continue;
+            HISTORY(position + token, channel) = PROJECTED(token, p.columns.x + channel);
+        }
+    }
+    barrier();
+
+    vec4 squares[CEIL_DIV(TOKENS, 4)];
+    UNROLLED(i, squares.length()) squares[i] = vec4(0);
+    UNROLLED(token, TOKENS) {
+        if (token >= count) continue;
+        const float result = update(token, gates[token], position + token == 0);
+        UNROLLED(i, OWNED) STATE(position + token + 1, i) = owned[i];
+        squares[token / 4][token % 4] = result * result;
+        results[token] *= result;
+    }
+    UNROLLED(i, squares.length()) squares[i] = workgroup_sum(squares[i]);
+    if (THREAD < SIZE) UNROLLED(token, TOKENS) {
+        const float scale = inversesqrt(squares[token / 4][token % 4] / float(SIZE) + p.epsilon);
+        mixed[token][THREAD] = token < count ? results[token] * scale : 0.0;
+    }
+    barrier();
+    for (uint i = THREAD; i < TOKENS * SIZE / 8; i += THREADS) {
+        const uint token = i / (SIZE / 8), octet = i % (SIZE / 8);
+        Octet value;
+        UNROLLED(j, 8) value[j / 4][j % 4] = mixed[token][octet * 8 + j];
+        STORE_OCTET(y, ((first_projected + token) * VALUE_HEADS + head) * SIZE / 8 + octet, HALF_OUTPUT, value)
+    }
 }

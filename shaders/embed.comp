@@ -5,7 +5,7 @@
 
 #include "common.glsl"
 
-layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint first_row, rows; float scale; } p;
+layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint first_row, rows, lane_rows; float scale; } p;
 
 #include "weights/read.glsl"
 
@@ -13,10 +13,10 @@ INPUT(5, step_state);
 OUTPUT(6, y);
 
 void main() {
-    const uint unit = GROUP.x * THREADS + THREAD, token = GROUP.y;
+    const uint unit = GROUP.x * THREADS + THREAD, token = enter_row(GROUP.y, p.lane_rows);
     const uint row = (token < STEP(count) ? STEP_TOKEN(STEP(position) + token) : 0) - p.first_row;
     if (unit >= UNITS || row >= p.rows) return;
     const Packed packed = load_unit(0, TYPE0, row, unit, 0);
     const Decoded decoded = decode_unit(TYPE0, packed, row, unit);
-    UNROLLED(quad, 8) VEC4(y, (token * UNITS + unit) * 8 + quad) = p.scale * unit_floats(TYPE0, packed, decoded, quad);
+    UNROLLED(quad, 8) VEC4(y, (GROUP.y * UNITS + unit) * 8 + quad) = p.scale * unit_floats(TYPE0, packed, decoded, quad);
 }

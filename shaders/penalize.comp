@@ -5,21 +5,26 @@
 
 #include "common.glsl"
 
-layout(push_constant) uniform Parameters { COMMON_PARAMETERS; } p;
+layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint stride, lane_rows; } p;
+
+layout(constant_id = 5) const bool TENTATIVE = false;  // the logits are every row's, not each lane's last
 
 OUTPUT(0, logits);
 INPUT(1, step_state);
 
 #define SETTING(field) uintBitsToFloat(STEP(field))
+#define LOGIT(token) FLOAT(logits, GROUP.y * p.stride + (token))
 
 void main() {
-    const uint end = STEP(position) + STEP(count), window = min(STEP(penalty_window), end), index = GROUP.x * THREADS + THREAD;
-    if (index < STEP(banned_count)) FLOAT(logits, UINT(step_state, STEP_banned + index)) = -1e30;
+    const uint row = enter_row(GROUP.y, p.lane_rows), index = GROUP.x * THREADS + THREAD;
+    if (row >= STEP(count)) return;
+    const uint end = STEP(position) + (TENTATIVE ? row + 1 : STEP(count)), window = min(STEP(penalty_window), end);
+    if (index < STEP(banned_count)) LOGIT(STEP_ITEM(banned, index)) = RULED_OUT;
     if (index >= window) return;
 
     const uint token = STEP_TOKEN(end - 1 - index);
     for (uint i = 0; i < STEP(banned_count); ++i) {
-        if (UINT(step_state, STEP_banned + i) == token) return;
+        if (STEP_ITEM(banned, i) == token) return;
     }
     uint occurrences = 0;
     for (uint age = 0; age < window; ++age) {
@@ -27,6 +32,7 @@ void main() {
         if (age < index) return;
         ++occurrences;
     }
-    const float logit = FLOAT(logits, token), repeat = SETTING(repeat_penalty);
-    FLOAT(logits, token) = (logit > 0.0 ? logit / repeat : logit * repeat) - float(occurrences) * SETTING(frequency_penalty) - SETTING(presence_penalty);
+    const float logit = LOGIT(token), repeat = SETTING(repeat_penalty);
+    const float taken = float(occurrences) * SETTING(frequency_penalty) + SETTING(presence_penalty);
+    if (logit != RULED_OUT) LOGIT(token) = (logit > 0.0 ? logit / repeat : logit * repeat) - taken;
 }

@@ -8,6 +8,10 @@ const uint NOT_FINITE = ~0u;
 
 INPUT(0, logits);
 
+// The grid's second axis is the row of logits.
+#define LOGIT(token) FLOAT(logits, GROUP.y * p.stride + (token))
+#define PEAK(chunk) UINT(peaks, GROUP.y * CHUNKS + (chunk))
+
 uint rank_of(float logit) {
     const uint bits = floatBitsToUint(logit);
     return (bits & 0x7F800000u) == 0x7F800000u ? NOT_FINITE : bits >= 0x80000000u ? ~bits : bits | 0x80000000u;

@@ -1,25 +1,31 @@
 #version 450
-// The second stage of sampling, in one workgroup: top-k, top-p, min-p, temperature, the draw; then the step moves on.
+// The second stage of sampling, a workgroup for each row: top-k, top-p, min-p, temperature, the draw.
 //
 // Nothing is sorted. Each filter is a lowest rank, found a byte at a time from histograms. The k-th highest peak is
 // a floor for the k-th highest logit, so only about k chunks are read, and their few candidates are kept in shared
 // memory. Where there are too many for that, every pass reads those chunks again. The draw is the Gumbel maximum.
+// Its noise depends only on the seed and the position, so a row gives the same token whether or not it was drafted.
 // Tiers: baseline
 
 #include "common.glsl"
 #include "random.glsl"
 
-layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint result_mask; } p;
+layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint stride, lane_rows, result_ring; } p;
 
 #include "sample.glsl"
 
+// Every row draws a token, and the step stays as it is. Otherwise a lane's last row does, and the step moves on.
+layout(constant_id = 7) const bool TENTATIVE = false;
+// Takes the likeliest token, and marks it if it has less than min_p of the best few's probability.
+layout(constant_id = 8) const bool DRAFT = false;
+
 INPUT(1, peaks);
 OUTPUT(2, step_state);
-OUTPUT(3, results);  // a ring of tokens by position, which the host reads
+OUTPUT(3, results);  // for each lane a ring of tokens by position, which the host reads
 
 #define SETTING(field) uintBitsToFloat(STEP(field))
 
-const uint CAPACITY = 256;
+const uint CAPACITY = 256, DRAFT_RIVALS = 10, DOUBTFUL = 0x40000000u;
 const uint PEAKS = 0, COUNTS = 1, MASS = 2;  // what a histogram adds up
 
 shared uint live_chunks[CHUNKS];
@@ -35,7 +41,7 @@ uint chunk_items() { return live_count * CHUNK; }
 // Rank 0 stands for no token.
 uvec2 chunk_item(uint i) {
     const uint token = live_chunks[i / CHUNK] * CHUNK + i % CHUNK;
-    return uvec2(token < VOCABULARY ? rank_of(FLOAT(logits, token)) : 0, token);
+    return uvec2(token < VOCABULARY ? rank_of(LOGIT(token)) : 0, token);
 }
 
 #define EACH_CANDIDATE(floor) \
@@ -95,12 +101,13 @@ uint gather(uint k) {
     uint own_peaks[CEIL_DIV(CHUNKS, THREADS)], own_top = 0;
     UNROLLED(round, own_peaks.length()) {
         const uint chunk = min(round * THREADS + THREAD, CHUNKS - 1);
-        live_chunks[chunk] = own_peaks[round] = UINT(peaks, chunk);  // the list holds the peaks until they are judged
+        live_chunks[chunk] = own_peaks[round] = PEAK(chunk);  // the list holds the peaks until they are judged
         own_top = max(own_top, own_peaks[round]);
     }
     atomicMax(top_rank, own_top);
     barrier();
-    const uint floor = k == 1 ? top_rank : k > CHUNKS ? 1 : threshold(PEAKS, 1, k, 16);
+    const uint lowest = min(rank_of(RULED_OUT) + 1, top_rank);
+    const uint floor = k == 1 ? top_rank : k > CHUNKS ? lowest : threshold(PEAKS, lowest, k, 16);
     UNROLLED(round, own_peaks.length()) {
         const uint chunk = round * THREADS + THREAD;
         if (chunk < CHUNKS && own_peaks[round] >= floor) live_chunks[atomicAdd(live_count, 1)] = chunk;
@@ -134,15 +141,21 @@ float total_probability(uint floor) {
 }
 
 void main() {
-    const uint position = STEP(position) + STEP(count), seed = random_bits(STEP(seed), position);
+    const uint token = enter_row(GROUP.y, p.lane_rows);
+    if (token >= STEP(count)) return;
+    const uint position = STEP(position) + (TENTATIVE ? token + 1 : STEP(count)), seed = random_bits(STEP(seed), position);
     const float temperature = SETTING(temperature), top_p = SETTING(top_p), min_p = SETTING(min_p);
-    const uint k = temperature <= 0.0 ? 1 : STEP(top_k) == 0 ? VOCABULARY : STEP(top_k);
+    const bool greedy = DRAFT || temperature <= 0.0;
+    const uint k = DRAFT && min_p > 0.0 ? DRAFT_RIVALS : greedy ? 1 : STEP(top_k) == 0 ? VOCABULARY : STEP(top_k);
 
-    uint floor = gather(k);
+    uint floor = gather(k), mark = 0;
     top_logit = logit_of(top_rank);
     if (k > 1 && top_rank != NOT_FINITE) {
         if (k < candidate_count) floor = threshold(COUNTS, floor, k, 0);
-        if (top_p < 1.0) {
+        if (DRAFT) {
+            if (total_probability(floor) * min_p > 1.0) mark = DOUBTFUL;
+            floor = top_rank;
+        } else if (top_p < 1.0) {
             mass_unit = 2147483648.0 / total_probability(floor);
             floor = threshold(MASS, floor, max(uint(top_p * 2147483648.0), 1), 0);
         }
@@ -152,7 +165,7 @@ void main() {
     uvec2 item, best = uvec2(0, ~0u);
     EACH_CANDIDATE(floor) {
         const float gumbel = -log(max(-log(random_fraction(random_bits(seed, item.y))), 1e-8));
-        const uint draw = k == 1 ? 1 : rank_of(max((logit_of(item.x) - top_logit) / temperature, -1e30) + gumbel);
+        const uint draw = greedy || k == 1 ? 1 : rank_of(max((logit_of(item.x) - top_logit) / temperature, -1e30) + gumbel);
         if (draw > best.x || draw == best.x && item.y < best.y) best = uvec2(draw, item.y);
     }
     if (best.x > 0) atomicMax(best_draw, best.x);
@@ -161,7 +174,9 @@ void main() {
     barrier();
 
     if (THREAD == 0) {
-        UINT(results, position & p.result_mask) = top_rank == NOT_FINITE ? NOT_FINITE : best_token;
+        const uint result = top_rank == NOT_FINITE ? NOT_FINITE : best_token | mark;
+        UINT(results, step_lane * p.result_ring + position % p.result_ring) = result;
+        if (TENTATIVE) return;
         STEP_TOKEN(position) = min(best_token, VOCABULARY - 1);
         STEP(position) = position;
         STEP(count) = 1;

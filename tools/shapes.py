@@ -37,6 +37,7 @@ class Shape:
     shared_kv_layers: int = 0
     per_layer_width: int = 0
     keys_as_values: int = 0
+    draft_head: int = 0
     logit_cap: int = 0
 
     @property
@@ -52,7 +53,7 @@ class Shape:
 
     def ffn_of(self, layer: int) -> int:
         """Layers that share a cache make up for it with a wider feed-forward layer."""
-        return self.ffn * (2 if layer >= self.layers - self.shared_kv_layers else 1)
+        return self.ffn * (2 if 0 < self.layers - layer <= self.shared_kv_layers else 1)
 
 
 SHAPES = {
@@ -107,8 +108,11 @@ def tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield "per_layer_token_embd.weight", (s.vocab, s.layers * s.per_layer_width)
         yield "per_layer_model_proj.weight", (s.layers * s.per_layer_width, s.width)
         yield "per_layer_proj_norm.weight", (s.per_layer_width,)
-    for layer in range(s.layers):
-        mixer = _delta_net(s) if s.hybrid and layer % 4 != 3 else _attention(s, layer)
+    if s.draft_head:
+        yield f"blk.{s.layers}.nextn.eh_proj.weight", (s.width, 2 * s.width)
+        yield from ((f"blk.{s.layers}.nextn.{name}norm.weight", (s.width,)) for name in ("e", "h", "shared_head_"))
+    for layer in range(s.layers + s.draft_head):
+        mixer = _delta_net(s) if s.hybrid and layer % 4 != 3 and layer < s.layers else _attention(s, layer)
         norms = {
             "attn_norm.weight": (s.width,),
             "post_attention_norm.weight" if s.hybrid else "ffn_norm.weight": (s.width,),
@@ -176,7 +180,9 @@ def _gemma_extras(s: Shape) -> Tensors:
 
 
 def add_hyperparameters(out: gguf.GGUFWriter, s: Shape) -> None:
-    out.add_block_count(s.layers)
+    out.add_block_count(s.layers + s.draft_head)
+    if s.draft_head:
+        out.add_nextn_predict_layers(s.draft_head)
     out.add_context_length(s.context)
     out.add_embedding_length(s.width)
     out.add_feed_forward_length([s.ffn_of(layer) for layer in range(s.layers)] if s.shared_kv_layers else s.ffn)

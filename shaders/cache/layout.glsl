@@ -1,4 +1,5 @@
-// The KV cache. A segment of keys, or of values, is an array of tokens. A token holds its heads one after another:
+// The KV cache. A segment of keys, or of values, is an array of tokens for each slot. A slot serves one sequence.
+// Except in kvarn4, a token holds its heads one after another:
 //
 //   f32, f16     the values
 //   q8_0, q4_0   the codes of all heads, then each head's f16 scales, one for 32 values; padded to 16 bytes
@@ -14,6 +15,8 @@ layout(constant_id = 8) const uint V_TYPE = 1;
 
 const uint OCTETS = HEAD_SIZE / 8;
 const uint SCALE_WORDS = CEIL_DIV(HEAD_SIZE, 64);  // for each head
+
+#include "kvarn.glsl"
 
 bool has_scales(const uint type) { return type == TYPE_Q8_0 || type == TYPE_Q4_0; }
 uint octet_words(const uint type) { return type == TYPE_F32 ? 8 : type == TYPE_F16 ? 4 : type == TYPE_Q8_0 ? 2 : 1; }

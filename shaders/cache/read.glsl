@@ -11,12 +11,29 @@ const bool KEY = false, VALUE = true;
 
 uint type_of(const bool side) { return side == KEY ? K_TYPE : V_TYPE; }
 
-// An octet of any type but f32, undecoded: its halves, or its codes and in `w` the word with its scale.
+// An octet of any type but f32, undecoded: its halves, or its codes and in `w` the word with its token's scales.
 uvec4 load_packed(const bool side, uint token, uint head, uint octet) {
     const uint type = type_of(side), at = octet_index(type, token, head, octet);
+    if (is_kvarn(type)) {
+        const uint record = record_start(type, token, head), own = token % RECORD_TOKENS;
+        const uint scales = (octet * 8 / SPAN * RECORD_TOKENS + own) / (side == KEY ? 2 : 1);
+        const uint codes = CACHED(UINT, side, record + own * OCTETS + octet);
+        return uvec4(codes, 0, own % 2 * 16, CACHED(UINT, side, record + BY_TOKEN + scales));
+    }
     if (type == TYPE_F16) return CACHED(UVEC4, side, at);
     const uvec2 codes = type == TYPE_Q8_0 ? CACHED(UVEC2, side, at) : uvec2(CACHED(UINT, side, at), 0);
     return uvec4(codes, 0, CACHED(UINT, side, scale_index(type, token, head, octet)));
+}
+
+// What a kvarn4 record holds for an octet's channels, as halves.
+struct Channels {
+    uvec4 scales, minima;
+};
+
+Channels load_channels(const bool side, uint token, uint head, uint octet) {
+    const uint type = type_of(side), at = (record_start(type, token, head) + by_channel(type)) / 4 + octet;
+    if (!is_kvarn(type)) return Channels(uvec4(0), uvec4(0));
+    return Channels(CACHED(UVEC4, side, at), side == KEY ? UVEC4(keys, at + OCTETS) : uvec4(0));
 }
 
 uvec2 code_words(const uint type, uvec4 packed) {
@@ -27,16 +44,34 @@ Octet load_octet(const bool side, uint token, uint head, uint octet) {
     const uint type = type_of(side);
     if (type == TYPE_F32) return CACHED(OCTET, side, octet_index(type, token, head, octet));
     const uvec4 packed = load_packed(side, token, head, octet);
-    if (type == TYPE_F16) return Octet(from_halves(packed.xy), from_halves(packed.zw));
-    const uvec2 codes = code_words(type, packed);
+    if (type == TYPE_F16) return from_halves(packed);
+    const uvec2 words = code_words(type, packed);
+    const Octet codes = Octet(codes_to_floats(words.x), codes_to_floats(words.y));
+    if (is_kvarn(type)) {
+        const Channels channels = load_channels(side, token, head, octet);
+        const Octet scales = from_halves(channels.scales);
+        const vec2 own = unpackHalf2x16(side == KEY ? packed.w >> packed.z : packed.w);
+        if (side == VALUE) return matrixCompMult(codes * own.x + own.y, scales);
+        return (matrixCompMult(codes, scales) + from_halves(channels.minima)) * own.x;
+    }
     const float scale = unpackHalf2x16(packed.w >> octet / 4 % 2 * 16).x;
-    return (Octet(codes_to_floats(codes.x), codes_to_floats(codes.y)) - (type == TYPE_Q4_0 ? 8.0 : 0.0)) * scale;
+    return (codes - (type == TYPE_Q4_0 ? 8.0 : 0.0)) * scale;
 }
 
 #if TIER >= TIER_COOPMAT
-uvec4 packed_to_halves(const bool side, uvec4 packed, uint octet) {
+uvec4 packed_to_halves(const bool side, uvec4 packed, Channels channels, uint octet) {
     const uint type = type_of(side);
     if (type == TYPE_F16) return packed;
+    if (is_kvarn(type)) {
+        const f16vec2 own = unpackFloat2x16(side == KEY ? packed.w >> packed.z : packed.w);
+        UNROLLED(i, 4) {
+            // Plants two codes in the mantissas of 1024.
+            precise const f16vec2 codes = unpackFloat2x16(packed.x >> i % 2 * 8 + i / 2 * 4 & 0x000F000Fu | 0x64006400u) - 1024.0hf;
+            const f16vec2 scales = unpackFloat2x16(channels.scales[i]), minima = unpackFloat2x16(channels.minima[i]);
+            channels.scales[i] = packFloat2x16(side == KEY ? fma(codes, scales, minima) * own.x : fma(codes, own.xx, own.yy) * scales);
+        }
+        return channels.scales;
+    }
     const uvec2 codes = code_words(type, packed);
     const float16_t scale = unpackFloat2x16(packed.w >> octet / 4 % 2 * 16).x;
     const float16_t offset = type == TYPE_Q4_0 ? -8.0hf * scale : 0.0hf;

@@ -40,7 +40,8 @@ def test_a_token_costs_the_host_one_submission(engine, runtime):
     text = engine.generate(token_ids(5), Sampling(), 200)
     next(text)
     before = len(runtime.submitted)
-    assert len(list(text)) == len(runtime.submitted) - before == 199
+    assert len(list(text)) == 199
+    assert len(runtime.submitted) - before == 1 + 199, "one upload, and then only steps"
 
 
 def test_only_the_pipelines_that_run_are_built(engine, runtime):

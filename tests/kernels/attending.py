@@ -18,13 +18,25 @@ FLOAT, HALF_CACHE, HALF = 1e-4, 1.5e-3, 3e-3
 class Layer:
     """`q`, `k` and `v` hold the heads of every position, as projected. Change them before stepping."""
 
-    def __init__(self, rig, tokens, types=("f16", "f16"), heads=6, kv_heads=2, size=64, *, hybrid=False, rope=True):
+    def __init__(
+        self,
+        rig,
+        tokens,
+        types=("f16", "f16"),
+        heads=6,
+        kv_heads=2,
+        size=64,
+        *,
+        hybrid=False,
+        rope=True,
+        segment_tokens=None,
+    ):
         """A hybrid layer has head norms, a gate, and RoPE by halves on only 32 dimensions."""
         if size not in (64, 80) or (rig.variant == "coopmat2" and (types, size) != (("f16", "f16"), 64)):
             skip_where_emulated(rig.variant)
         self.rig, self.types, self.size, self.hybrid = rig, types, size, hybrid
-        format = CacheFormat(kv_heads, size, types)
-        self.segment_tokens = format.segment_tokens(rig.target.limits, rig.target.limits.max_block)
+        format = CacheFormat(kv_heads, size, types).for_batches(64)
+        self.segment_tokens = segment_tokens or format.segment_tokens(rig.target.limits, rig.target.limits.max_block)
         self.cache = LayerCache.new(format, tokens, self.segment_tokens)
         self._frequencies = ops.rope_frequencies(32 if hybrid else size, 1e4) * rope
         self._magnitude = 1.2 if hybrid else 1.0
@@ -33,7 +45,7 @@ class Layer:
         self._layer = Attention(heads, self.cache, turns, norms if hybrid else None, hybrid)
         self.q, self.gate = 1.5 * rig.normal(tokens, heads, size), rig.normal(tokens, heads, size)
         self.k, self.v = rig.normal(2, tokens, kv_heads, size)
-        if not hybrid:
+        if not hybrid and not format.has_records:
             k_block, v_block = ops.cache_rotations(size, *types)
             self.k = self._turned(_clear_of_ties(self._turned(self.k), types[0], k_block), backwards=True)
             self.v = _clear_of_ties(self.v, types[1], v_block)
@@ -49,15 +61,17 @@ class Layer:
         projected = rig.tensor(np.hstack(parts), g.temporary(g.shape.rows, width))
         y = attention(g, Projection(projected, tuple(columns)), self._layer)
         if write_only:
-            g.dispatches = [dispatch for dispatch in g.dispatches if dispatch.label == "attention_inputs"]
+            g.dispatches = [
+                dispatch for dispatch in g.dispatches if dispatch.label in ("attention_inputs", "cache_balance")
+            ]
         else:
             self.routes |= g.routes
         rig.run(g)
         return rig.read(y)[:count].reshape(count, -1, self.size)
 
-    def write(self, end, batch=64):
+    def write(self, end, batch=64, start=0):
         """Fill the cache up to `end` without attending."""
-        for position in range(0, end, batch):
+        for position in range(start, end, batch):
             self.step(position, min(batch, end - position), write_only=True)
 
     def expected(self, position, count):

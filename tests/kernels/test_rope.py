@@ -34,10 +34,10 @@ def test_angles_stay_accurate_at_the_last_position(make_rig, case):
         rope = rope._replace(turns=rig.raw(dict(steps.store.tables)[rope.turns](file)))
     size, first = steps.store.caches[0].format.head_size, LAST - 3
     keys, values = (Tensor.new(Role.CACHE, 4, 4 * size, 1) for _ in range(2))
-    cache = LayerCache(CacheFormat(1, size, ("f32", "f32")), [Segment(first, keys, values)])
+    cache = LayerCache(CacheFormat(1, size, ("f32", "f32")), [Segment(first, first + 4, keys, values)])
 
     g, heads = rig.builder(4, first), rig.normal(4, 3, size)
-    g.shape = StepShape(4, LAST + 1)
+    g.shape = StepShape(4, LAST + 1, range(first, LAST + 1))
     attention(g, Projection(rig.tensor(heads.reshape(4, -1)), (0, size, 2 * size)), Attention(1, cache, rope))
     g.dispatches = [dispatch for dispatch in g.dispatches if dispatch.label == "attention_inputs"]
     rig.run(g)

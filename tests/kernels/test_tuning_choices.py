@@ -29,7 +29,7 @@ EACH_TUNING = pytest.mark.parametrize("tuning", TUNINGS, ids=range(1, len(TUNING
 def test_other_choices_give_the_same_results(make_rig, variant, tuning):
     skip_where_emulated(variant)
     rig = make_rig(variant, facts={"fast_integer_dot": True}, tuning=tuning)
-    for route, tokens in (("integer", 1), (variant, 130)):
+    for route, tokens in (("integer", 1), (variant, 12), (variant, 130)):
         check_swiglu(rig, route, tokens, 1024, 150, "Q4_K", "Q4_K")
         check_add(rig, route, tokens, 1024, 144, "Q6_K")
     layer = Layer(rig, 131, ("q8_0", "q8_0"), heads=4, kv_heads=1, size=256)

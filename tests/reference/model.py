@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import gguf
 import numpy as np
 
-from tests.reference import ops
+from tests.reference import kvarn, ops
 
 
 def logits(
@@ -18,6 +18,21 @@ def logits(
 ) -> np.ndarray:
     """[len(ids), vocab], from an empty context. `yarn` is (scale, original context)."""
     return _Model(path, cache_type_k, cache_type_v, yarn).logits(ids)
+
+
+def draft_logits(path: str | os.PathLike[str], ids: Sequence[int], drafts: Sequence[int]) -> np.ndarray:
+    """The draft head's logits after the last of `ids`, and after each of `drafts`."""
+    model = _Model(path, "f32", "f32", None)
+    hidden = model.hidden(ids[:-1])
+    before, tokens, rows = np.vstack([np.zeros_like(hidden[:1]), hidden]), [*ids, *drafts], []
+    block = f"blk.{model.setting('block_count') - 1}."
+    for _ in range(1 + len(drafts)):
+        embedded = model.weight("token_embd")[tokens[: len(before)]]
+        joined = np.hstack([model.norm(embedded, block + "nextn.enorm"), model.norm(before, block + "nextn.hnorm")])
+        z = model.block(model.linear(joined, block + "nextn.eh_proj"), block, model.attention)
+        before = np.vstack([before, model.norm(z[-1:], block + "nextn.shared_head_norm")])
+        rows.append(model.output(before[-1:])[0])
+    return np.array(rows)
 
 
 class _Model:
@@ -54,15 +69,23 @@ class _Model:
         return ops.rms_norm(x, self.weight(name), self.eps)
 
     def logits(self, ids):
+        return self.output(self.hidden(ids))
+
+    def output(self, hidden):
+        return self.linear(hidden, "output" if "output" in self.tensors else "token_embd")
+
+    def block(self, x, block, mixer):
+        x = x + mixer(self.norm(x, block + "attn_norm"), block)
+        return x + self.feed_forward(
+            self.norm(x, block + ("post_attention_norm" if self.hybrid else "ffn_norm")), block
+        )
+
+    def hidden(self, ids):
         x = self.weight("token_embd")[list(ids)]
         interval = self.setting("full_attention_interval", 4) if self.hybrid else 1
-        ffn_norm = "post_attention_norm" if self.hybrid else "ffn_norm"
         for layer in range(self.setting("block_count") - self.setting("nextn_predict_layers", 0)):
-            block = f"blk.{layer}."
-            mixer = self.delta_net if (layer + 1) % interval else self.attention
-            x = x + mixer(self.norm(x, block + "attn_norm"), block)
-            x = x + self.feed_forward(self.norm(x, block + ffn_norm), block)
-        return self.linear(self.norm(x, "output_norm"), "output" if "output" in self.tensors else "token_embd")
+            x = self.block(x, f"blk.{layer}.", self.delta_net if (layer + 1) % interval else self.attention)
+        return self.norm(x, "output_norm")
 
     def feed_forward(self, x, block):
         gate, up = self.linear(x, block + "ffn_gate"), self.linear(x, block + "ffn_up")
@@ -77,7 +100,10 @@ class _Model:
             q, gate = np.split(q, 2, axis=-1)
             q, k = self.norm(q, block + "attn_q_norm"), self.norm(k, block + "attn_k_norm")
         q, k = (ops.rope(part, range(tokens), self.frequencies, self.hybrid, self.magnitude) for part in (q, k))
-        out = ops.cached_attention(q, k, v, 0, self.head_size**-0.5, *self.cache_types)
+        if "kvarn4" in self.cache_types:
+            out = kvarn.cached_attention(q, k, v, 0, self.head_size**-0.5)
+        else:
+            out = ops.cached_attention(q, k, v, 0, self.head_size**-0.5, *self.cache_types)
         if self.hybrid:
             out = out * ops.sigmoid(gate)
         return self.linear(out, block + "attn_output")

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from vkbackend.engine.chat import Reply
+from vkbackend.engine.chat import reply_job
+from vkbackend.engine.completion import pieces_of
 from vkbackend.engine.engine import Engine
+from vkbackend.engine.jobs import Job
 from vkbackend.engine.plan import make_plan
-from vkbackend.engine.prefixes import Prefixes
+from vkbackend.engine.scheduler import Scheduler
 from vkbackend.errors import DeviceLost, Error
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.text import Tokenizer
@@ -43,17 +45,19 @@ def run(args: argparse.Namespace) -> None:
         tokenizer = Tokenizer(plan.metadata)
         template = ChatTemplate(plan.metadata, tokenizer)
 
-        def prepare(text: str) -> Reply:
+        def prepare(text: str) -> Job:
             messages = [*history, {"role": "user", "content": text}]
-            return Reply(template, tokenizer, plan, messages, sampling, args.reverse_prompt)
+            job = reply_job(template, tokenizer, plan, messages, sampling, count)
+            job.progress = progress
+            return job
 
         first = prepare(question or "")  # so that a template or a question that can't work is refused before loading
         with Engine(file, plan, progress) as engine:
             generating.announce(engine, progress)
-            prefixes = Prefixes(engine)
+            scheduler = Scheduler(engine)
 
-            def answer(reply: Reply, said: list[str]) -> None:
-                generating.print_pieces(reply.after(prefixes, engine, count, progress), progress, said)
+            def answer(reply: Job, said: list[str]) -> None:
+                generating.print_pieces(pieces_of(reply, scheduler, tokenizer, args.reverse_prompt), progress, said)
                 generating.conclude(reply, plan, timings=once or args.verbose)
 
             if once:
@@ -62,9 +66,7 @@ def run(args: argparse.Namespace) -> None:
                 _converse(history, prepare, answer)
 
 
-def _converse(
-    history: list[Message], prepare: Callable[[str], Reply], answer: Callable[[Reply, list[str]], None]
-) -> None:
+def _converse(history: list[Message], prepare: Callable[[str], Job], answer: Callable[[Job, list[str]], None]) -> None:
     at_terminal = sys.stdin.isatty()
     if at_terminal:
         with suppress(ImportError):  # Windows has line editing without it

@@ -5,7 +5,16 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vkbackend.engine.settings import CACHE_TYPES, KERNELS, ROPE_SCALINGS, RUNTIMES, Sampling, Settings, names_of
+from vkbackend.engine.settings import (
+    CACHE_TYPES,
+    KERNELS,
+    ROPE_SCALINGS,
+    RUNTIMES,
+    SPEC_TYPES,
+    Sampling,
+    Settings,
+    names_of,
+)
 from vkbackend.formats.progress import Progress
 from vkbackend.messages import printable
 from vkbackend.text.reading import read_text
@@ -49,7 +58,13 @@ _GROUPS: dict[str, dict[str, Flag]] = {
         "n_gpu_layers": Flag("-ngl --n-gpu-layers --gpu-layers", "N", "must cover every layer, as all run on the GPU"),
     },
 }
-_SETTINGS = {name: flag for group in _GROUPS.values() for name, flag in group.items()}
+_DRAFTS = {
+    "spec_type": Flag("--spec-type", "KIND", f"where guesses at the next tokens come from: {', '.join(SPEC_TYPES)}"),
+    "spec_draft_n_max": Flag("--spec-draft-n-max", "N", "the most guesses that one step verifies, up to 7"),
+    "spec_draft_p_min": Flag("--spec-draft-p-min", "X", "stop guessing at a token that is less likely than this"),
+}
+_SERVING = {"parallel": Flag("-np --parallel", "N", "sequences that run at once; they share -c equally")}
+_SETTINGS = {name: flag for group in (*_GROUPS.values(), _DRAFTS, _SERVING) for name, flag in group.items()}
 _SAMPLING = {
     "seed": Flag("-s --seed", "N", "the same seed gives the same text; by default random"),
     "temp": Flag("--temp --temperature", "X", "0 always takes the likeliest token"),
@@ -83,13 +98,19 @@ def add_prompt(parser: argparse.ArgumentParser, required: bool = True) -> Group:
 
 
 def add_settings(parser: argparse.ArgumentParser, swept: Collection[str] = ()) -> None:
-    """Every field of Settings. A `swept` flag collects a list of texts, for its command to split."""
+    """Those that every command with a model has. A `swept` flag collects a list of texts, for its command to split."""
     for title, flags in _GROUPS.items():
         group = parser.add_argument_group(title)
         for name in flags:
             add_setting(group, name, name in swept)
     parser.add_argument(*_IGNORED_VALUES.split(), help=argparse.SUPPRESS)
     parser.add_argument(*_IGNORED_SWITCHES.split(), action="store_true", help=argparse.SUPPRESS)
+
+
+def add_drafts(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("drafts")
+    for name in _DRAFTS:
+        add_setting(group, name)
 
 
 def add_setting(group: Group, name: str, swept: bool = False) -> None:

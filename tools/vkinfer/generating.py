@@ -6,8 +6,8 @@ from collections.abc import Generator
 from contextlib import closing
 
 from vkalloc import format_size
-from vkbackend.engine.completion import Completion
 from vkbackend.engine.engine import Engine
+from vkbackend.engine.jobs import Job
 from vkbackend.engine.plan import Plan
 from vkbackend.engine.settings import checked, whole_number
 from vkinfer import flags
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "-r", "--reverse-prompt", action="append", default=[], metavar="TEXT", help="stop before this text"
     )
+    flags.add_drafts(parser)
 
 
 def max_tokens(args: argparse.Namespace) -> int | None:
@@ -52,13 +53,16 @@ def print_pieces(pieces: Generator[str, None, None], progress: ProgressBar, said
             (emit if sys.stdout and sys.stdout.isatty() else note)("")
 
 
-def conclude(completion: Completion, plan: Plan, *, timings: bool = True) -> None:
+def conclude(job: Job, plan: Plan, *, timings: bool = True) -> None:
     def part(name: str, tokens: int, rate: float | None) -> str:
         return f"{name}: {tokens:,} token{'s' * (tokens != 1)}" + (f", {rate:,.1f} a second" if rate else "")
 
-    if completion.context_full:
+    if job.finish == "context":
         note(f"warning: stopped because the context of {plan.ctx_size:,} tokens is full; raise -c to go on")
     if timings:
-        parts = [part("cached", completion.cached, None)] if completion.cached else []
-        parts.append(part("prompt", len(completion.ids) - completion.cached, completion.prompt_per_second))
-        note("; ".join([*parts, part("generated", completion.generated, completion.generated_per_second)]))
+        parts = [part("cached", job.cached, None)] if job.cached else []
+        parts.append(part("prompt", len(job.ids) - job.cached, job.prompt_per_second))
+        parts.append(part("generated", job.generated, job.generated_per_second))
+        if job.draft_n:
+            parts.append(f"{part('drafted', job.draft_n, None)}, {job.draft_n_accepted:,} accepted")
+        note("; ".join(parts))

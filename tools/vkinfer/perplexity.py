@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkalloc import format_size
-from vkbackend.engine.completion import check_prompt
 from vkbackend.engine.engine import Engine
+from vkbackend.engine.jobs import check_prompt
 from vkbackend.engine.plan import Plan, make_plan, plan_report
 from vkbackend.engine.settings import Settings, checked, whole_number
 from vkbackend.errors import Error, SettingError

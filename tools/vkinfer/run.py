@@ -4,9 +4,11 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from vkbackend.engine.completion import Completion, check_prompt
+from vkbackend.engine.completion import pieces_of
 from vkbackend.engine.engine import Engine
+from vkbackend.engine.jobs import Job, check_prompt
 from vkbackend.engine.plan import make_plan
+from vkbackend.engine.scheduler import Scheduler
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.text import Tokenizer
 from vkinfer import flags, generating
@@ -37,20 +39,22 @@ def run(args: argparse.Namespace) -> None:
         tokenizer = Tokenizer(plan.metadata)
         ids = tokenizer.encode(text)
         check_prompt(ids, plan, flags.prompt_name(args))
-        completion = Completion(tokenizer, ids, sampling, args.reverse_prompt)
+        job = Job(ids, sampling, count, tokenizer.end_of_generation, lasting=0, progress=progress)
         with Engine(file, plan, progress) as engine:
             generating.announce(engine, progress)
-            generating.print_pieces(completion.pieces(engine, count, progress), progress, [])
+            generating.print_pieces(pieces_of(job, Scheduler(engine), tokenizer, args.reverse_prompt), progress, [])
             report = engine.report()
-        generating.conclude(completion, plan)
+        generating.conclude(job, plan)
         if report_draft:
-            report_draft.write_text(versioned_json(_report(report, completion)) + "\n", "utf-8")
+            report_draft.write_text(versioned_json(_report(report, job)) + "\n", "utf-8")
 
 
-def _report(engine_report: Mapping[str, Any], completion: Completion) -> dict[str, Any]:
+def _report(engine_report: Mapping[str, Any], job: Job) -> dict[str, Any]:
     return {name: engine_report[name] for name in _REPORTED} | {
-        "prompt_tokens": len(completion.ids),
-        "generated_tokens": completion.generated,
-        "prompt_per_second": completion.prompt_per_second,
-        "generated_per_second": completion.generated_per_second,
+        "prompt_tokens": len(job.ids),
+        "generated_tokens": job.generated,
+        "prompt_per_second": job.prompt_per_second,
+        "generated_per_second": job.generated_per_second,
+        "draft_n": job.draft_n,
+        "draft_n_accepted": job.draft_n_accepted,
     }

@@ -1,53 +1,27 @@
 """Answering a conversation through the model's template."""
 
-import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vkbackend.engine.completion import Completion, check_prompt
-from vkbackend.engine.engine import Engine
+from vkbackend.engine.jobs import Job, check_prompt
 from vkbackend.engine.plan import Plan
-from vkbackend.engine.prefixes import Prefixes, common_length
+from vkbackend.engine.prefixes import common_length
 from vkbackend.engine.settings import Sampling
 from vkbackend.errors import SettingError
-from vkbackend.formats.progress import Progress
 from vkbackend.text import Tokenizer
 from vkbackend.text.chat_template import ChatTemplate, Message
 
 
-class Reply(Completion):
-    """A completion that runs only the tokens past what the context already holds."""
-
-    def __init__(
-        self,
-        template: ChatTemplate,
-        tokenizer: Tokenizer,
-        plan: Plan,
-        messages: object,
-        sampling: Sampling,
-        stop: Iterable[str] = (),
-    ) -> None:
-        checked = check_messages(messages)
-        super().__init__(tokenizer, template.encode(checked), sampling, stop)
-        check_prompt(self.ids, plan, "the conversation")
+def reply_job(
+    template: ChatTemplate, tokenizer: Tokenizer, plan: Plan, messages: object, sampling: Sampling, limit: int | None
+) -> Job:
+    checked = check_messages(messages)
+    job = Job(template.encode(checked), sampling, limit, tokenizer.end_of_generation)
+    check_prompt(job.ids, plan, "the conversation")
+    if plan.steps.checkpoints:
         # Some templates open a reply in a way that they drop from its history, so the next turn parts from here.
-        self._lasting = len(self.ids) - 1
-        if plan.steps.checkpoints:
-            self._lasting = min(self._lasting, common_length(self.ids, template.encode(checked, reply=False)))
-
-    def after(
-        self, prefixes: Prefixes, engine: Engine, max_tokens: int | None, progress: Progress | None = None
-    ) -> Generator[str, None, None]:
-        started = time.perf_counter()
-        try:
-            self.cached = prefixes.resume(self.ids)
-            if engine.plan.steps.checkpoints and self.cached < self._lasting:
-                engine.feed(self.ids[self.cached : self._lasting], progress)
-                prefixes.save()
-            yield from self._continue(engine, max_tokens, progress, started)
-        except (Exception, KeyboardInterrupt):
-            engine.distrust_last_step()
-            raise
+        job.lasting = common_length(job.ids, template.encode(checked, reply=False))
+    return job
 
 
 def check_messages(messages: object) -> list[Message]:

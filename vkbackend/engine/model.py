@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkbackend.device.kompute import BorrowedManager
-from vkbackend.engine.completion import Completion, check_prompt
+from vkbackend.engine.completion import pieces_of
 from vkbackend.engine.engine import Engine
+from vkbackend.engine.jobs import Job, check_prompt
 from vkbackend.engine.plan import make_plan
-from vkbackend.engine.prefixes import Prefixes
+from vkbackend.engine.scheduler import Scheduler
 from vkbackend.engine.settings import Sampling, Settings, checked, names_of, whole_number
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.gguf_file import GGUFFile
@@ -43,7 +44,7 @@ class Model:
     def __init__(self, path: str | os.PathLike[str], *, manager: object = None, **settings: Any) -> None:
         if not isinstance(path, str | os.PathLike):
             raise SettingError(f"the model can't be '{printable(path, 60)}'; give the path of a GGUF file")
-        _check_keywords("load", settings, [*names_of(Settings), "manager"])
+        _check_keywords("load", settings, [*(name for name in names_of(Settings) if name != "parallel"), "manager"])
         wanted = Settings(**settings)
         if manager is not None and wanted.runtime != "kompute":
             raise SettingError(f'the {wanted.runtime} runtime has no use for a manager; add runtime="kompute"')
@@ -55,7 +56,7 @@ class Model:
             self._engine = resources.enter_context(Engine(file, plan, manager=self._manager))
             # A model that is dropped without being closed still gives its device memory back.
             self._release = weakref.finalize(self, resources.pop_all().close)
-        self._prefixes = Prefixes(self._engine)
+        self._scheduler = Scheduler(self._engine)
         self._pieces: Generator[str, None, None] | None = None
 
     def __enter__(self) -> Model:
@@ -86,6 +87,7 @@ class Model:
         if tokens:
             check_prompt(tokens, self._engine.plan)
             self._end_generation()
+            self._scheduler.settle()
             self._engine.reset()
             done = 0
             for rows in self._engine.logits(tokens):
@@ -109,8 +111,8 @@ class Model:
         limit = _token_limit("generate", max_tokens, sampling)
         ids = self.tokenize(prompt) if isinstance(prompt, str) else _token_ids(prompt)
         check_prompt(ids, self._engine.plan)
-        completion = Completion(self._tokenizer, ids, Sampling(**sampling), _stop_strings(stop))
-        return self._stream(completion.pieces(self._engine, limit))
+        job = Job(ids, Sampling(**sampling), limit, self._tokenizer.end_of_generation, lasting=0, reuse=False)
+        return self._stream(job, _stop_strings(stop))
 
     def chat(
         self,
@@ -124,12 +126,12 @@ class Model:
 
         Only the tokens past those that the context still holds are read.
         """
-        from vkbackend.engine.chat import Reply  # jinja2 is slow to import
+        from vkbackend.engine.chat import reply_job  # jinja2 is slow to import
 
         self._require_open()
         limit, plan = _token_limit("chat", max_tokens, sampling), self._engine.plan
-        reply = Reply(self._template, self._tokenizer, plan, messages, Sampling(**sampling), _stop_strings(stop))
-        return self._stream(reply.after(self._prefixes, self._engine, limit))
+        job = reply_job(self._template, self._tokenizer, plan, messages, Sampling(**sampling), limit)
+        return self._stream(job, _stop_strings(stop))
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -137,10 +139,10 @@ class Model:
 
         return ChatTemplate(self._engine.plan.metadata, self._tokenizer)
 
-    def _stream(self, pieces: Generator[str, None, None]) -> Iterator[str]:
+    def _stream(self, job: Job, stop: list[str]) -> Iterator[str]:
         self._require_open()
         self._end_generation()
-        self._pieces = pieces
+        self._pieces = pieces = pieces_of(job, self._scheduler, self._tokenizer, stop)
         try:
             for piece in pieces:
                 yield piece

@@ -13,6 +13,7 @@ from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.attention import Attention, attention, write_inputs
 from vkbackend.kernels.attention_route import window_keys
 from vkbackend.kernels.builder import Builder, StepShape, row_bucket
+from vkbackend.kernels.cache import KVARN, RECORD_TOKENS, balance_tiles, fill_noise, records_end
 from vkbackend.kernels.product import Projection
 from vkbackend.kernels.rows import copy
 
@@ -23,17 +24,18 @@ _MOST_WINDOWS = 32
 
 
 class Needles:
-    def __init__(self, bench: Workbench, layer: Attention, batch: int) -> None:
-        self.bench, self.layer, self.batch = bench, layer, batch
+    def __init__(self, bench: Workbench, layer: Attention, capacity: int, batch: int) -> None:
+        self.bench, self.layer, self.capacity, self.batch = bench, layer, capacity, batch
         format, rows = layer.cache.format, row_bucket(batch)
-        self.capacity = layer.cache.segments[-1].end
         # What rounding a value to the cache's type costs. The wrong needle, or none, is off by 1 or more.
-        self.tolerance = 0.15 if format.types[1] == "q4_0" else 0.02
+        self.tolerance = 0.15 if format.types[1] in ("q4_0", KVARN) else 0.02
         self._qkv = bench.shared(rows, (layer.heads + 2 * format.kv_heads) * format.head_size)
         self._answers = bench.shared(rows, layer.heads * format.head_size)
         self._random = np.random.default_rng(0)
         self._planted: dict[int, NDArray[Any]] = {}
         """By position: the signs of each KV head's key and value."""
+        self._recorded: dict[int, set[int]] = {}
+        """By its first position: the needles in each tile of a kvarn4 cache that was balanced with them."""
         self._programs: dict[StepShape, tuple[Builder, Program, Tensor]] = {}
 
     def largest_graphs(self) -> Iterator[Builder]:
@@ -43,9 +45,13 @@ class Needles:
         """Runs this step until every needle has been sought. Returns it, and the worst head's relative error."""
         for place in self._places():
             if place < position and place not in self._planted:
-                self._plant(place)
+                self._planted[place] = self._new_needle()
+                if not self.layer.cache.exact:
+                    self._plant(place)
         for place in [place for place in self._planted if position <= place < position + tokens]:
             del self._planted[place]
+        if self.layer.cache.exact:
+            self._settle_tiles(position, tokens)
         shape = self._shape(position, tokens)
         if shape not in self._programs:
             g, y = self._graph(shape)
@@ -85,12 +91,39 @@ class Needles:
 
     def _plant(self, position: int) -> None:
         """Through the kernel that writes the cache in a real step."""
-        self._planted[position] = self._new_needle()
         self._write(np.zeros((1, self.layer.heads, self.layer.cache.format.head_size)), self._planted[position])
         self.bench.set_step(position, 1)
         g = self.bench.builder(self._shape(position, 1))
-        write_inputs(g, self._projection(1), self.layer)
+        write_inputs(g, self._projection(1), self.layer, balance=False)
         self.bench.run(g)
+
+    def _settle_tiles(self, position: int, tokens: int) -> None:
+        """Brings a kvarn4 cache to where real steps would have, with each needle in a record or in the exact part."""
+        tiles: dict[int, set[int]] = {}
+        for place in self._planted:
+            recorded = RECORD_TOKENS <= place < records_end(position - 1)
+            if place < position:
+                tiles.setdefault(place - place % RECORD_TOKENS if recorded else 0, set()).add(place)
+        for start in sorted(tiles, reverse=True):
+            if not start or self._recorded.get(start) != tiles[start]:
+                self._plant_tile(start, tiles[start])
+        for start in range(records_end(position - 1), records_end(position + tokens - 1), RECORD_TOKENS):
+            self._recorded.pop(start, None)
+
+    def _plant_tile(self, start: int, places: set[int]) -> None:
+        cache, due = self.layer.cache, start + 2 * RECORD_TOKENS - 1
+        assert cache.exact
+        g = self.bench.builder()
+        for side in cache.exact.sides:
+            fill_noise(g, side, "f16")
+        self.bench.run(g)
+        for place in places:
+            self._plant(place)
+        if start:
+            self.bench.set_step(due, 1)
+            balance_tiles(g := self.bench.builder(self._shape(due, 1)), cache)
+            self.bench.run(g)
+            self._recorded[start] = places
 
     def _questions(self, needles: NDArray[Any], sought: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         kv_head = np.arange(self.layer.heads) // self.layer.group_heads

@@ -48,6 +48,11 @@ class Plan:
 
     @property
     def ctx_size(self) -> int:
+        return self.sequence_tokens * self.settings.parallel
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The context of one sequence."""
         return self.steps.store.context.capacity
 
     @property
@@ -192,12 +197,12 @@ def largest_context(file: GGUFFile, plan: Plan) -> int:
         room += _window_bytes(plan)
     target = make_target(plan.settings, plan.capabilities)
     size, retreat = min(plan.ctx_size + room // per_token, _LARGEST_CONTEXT), 1
-    while size > 0:
+    while size >= plan.settings.parallel:
         size = size // 256 * 256 or size
         if plan_for(file, replace(plan.settings, ctx_size=size), target).fits:
-            break
+            return max(size, plan.ctx_size if plan.fits else 0)
         size, retreat = size - min(retreat * (256 if size > 256 else 8), (size + 1) // 2), 2 * retreat
-    return max(size, plan.ctx_size if plan.fits else 0)
+    return plan.ctx_size if plan.fits else 0
 
 
 def _imagine_device(settings: Settings) -> Capabilities:
@@ -213,8 +218,8 @@ def _lay_out(file: GGUFFile, settings: Settings, target: Target) -> Plan:
     if numbers.architecture not in ARCHITECTURES:
         name, known = printable(numbers.architecture, 40), ", ".join(ARCHITECTURES)
         raise numbers.error(f"has the architecture {name}, which is not supported; use one of {known}")
-    trained = numbers.count("context_length")
-    capacity = min(trained, _DEFAULT_CONTEXT) if settings.ctx_size is None else settings.ctx_size or trained
+    trained, slots = numbers.count("context_length"), settings.parallel
+    capacity = min(trained, _DEFAULT_CONTEXT) if settings.ctx_size is None else settings.ctx_size // slots or trained
     if capacity > _LARGEST_CONTEXT:
         raise Error(
             f"a context of {capacity:,} tokens is more than positions can count; give -c {_LARGEST_CONTEXT} or less"
@@ -222,16 +227,19 @@ def _lay_out(file: GGUFFile, settings: Settings, target: Target) -> Plan:
     block_size = min(settings.block_size or DEFAULT_BLOCK_SIZE, target.limits.max_block)
     rope = settings.rope_scaling, settings.rope_scale, settings.rope_freq_base, settings.yarn_orig_ctx
     batch = min(settings.ubatch_size, capacity)
-    context = ContextOptions(capacity, (settings.cache_type_k, settings.cache_type_v), block_size, *rope, batch)
+    types, draft_head = (settings.cache_type_k, settings.cache_type_v), settings.spec_type == "draft-mtp"
+    context = ContextOptions(capacity, types, block_size, *rope, batch, slots, settings.drafts, draft_head)
     store = Inventory(file.tensors, numbers, context, target.limits)
     model = build_model(store)
+    if draft_head and not model.draft_head:
+        raise numbers.error("has no draft head for --spec-type draft-mtp; use --spec-type ngram, or a qwen35 with one")
     if settings.n_gpu_layers is not None and settings.n_gpu_layers < len(model.blocks):
         raise Error(
             f"-ngl {settings.n_gpu_layers} would leave some of {len(model.blocks)} layers on the CPU, but every layer "
             "runs on the device; leave -ngl out"
         )
-    for cache in store.caches[:1]:
-        window_keys(target, cache.format)  # refuses a window that can't be had, whatever the batch
+    for format in {cache.format for cache in store.caches}:
+        window_keys(target, format)  # refuses a window that can't be had, whatever the batch
     steps = Steps(model, store, target, batch, settings.ctx_checkpoints)
     try:
         arenas = steps.arena_sizes()
@@ -255,11 +263,11 @@ def _batch_refusal(steps: Steps, error: LimitError) -> Exception:
 
 def _window_bytes(plan: Plan, keys: int | None = None) -> int:
     """What the F16 scratch takes for this many keys; by default, for as many as the plan expands at a time."""
-    if not plan.steps.store.caches:
-        return 0
-    format = plan.steps.store.caches[0].format
-    keys = keys or min(window_keys(plan.steps.target, format), plan.ctx_size + WINDOW_MULTIPLE - 1)
-    return keys * format.token_bytes("f16") * sum(map(is_quantized, format.types))
+    sizes = [0]
+    for format in {cache.format for cache in plan.steps.store.caches}:
+        own_keys = keys or min(window_keys(plan.steps.target, format), plan.sequence_tokens + WINDOW_MULTIPLE - 1)
+        sizes.append(own_keys * format.half_token_bytes * sum(map(is_quantized, format.types)))
+    return max(sizes)
 
 
 def _refusal(file: GGUFFile, plan: Plan, largest: int) -> str:
@@ -273,13 +281,13 @@ def _refusal(file: GGUFFile, plan: Plan, largest: int) -> str:
     if not largest:
         return f"{printable(file.path.name)} needs {needs}; no -c fits, so use a smaller model, quantization or -ub"
     other = "no cache type would fit this one"
-    for kind in ("f16", "q8_0", "q4_0"):
+    for kind in ("f16", "q8_0", "kvarn4", "q4_0"):
         try:
             smaller = replace(settings, cache_type_k=kind, cache_type_v=kind)
             if smaller != settings and plan_for(file, smaller, make_target(smaller, plan.capabilities)).fits:
                 other = f"-ctk {kind} -ctv {kind} would fit this one"
                 break
-        except Error:
+        except (Error, LimitError):
             continue
     return f"-c {plan.ctx_size} needs {needs}; the largest that fits is -c {largest}, and {other}"
 
@@ -289,12 +297,12 @@ def _remark_on(plan: Plan) -> None:
     trained = store.numbers.count("context_length")
     if settings.rope_scale and settings.rope_scaling != "none":
         trained = max(trained, int((settings.yarn_orig_ctx or trained) * settings.rope_scale))
-    if plan.ctx_size > trained:
+    if plan.sequence_tokens > trained:
         _log.warning(
             "-c %d is past the %d tokens that the model was trained for; to stretch it, "
             "use --rope-scaling yarn with --rope-scale and --yarn-orig-ctx",
             plan.ctx_size,
-            trained,
+            trained * settings.parallel,
         )
     if settings.kv_scratch == "auto" and any(map(is_quantized, store.context.cache_types)) and not _window_bytes(plan):
         _log.info("no useful F16 scratch window fits, so prefill reads the quantized cache directly")

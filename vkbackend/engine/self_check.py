@@ -27,7 +27,7 @@ from vkbackend.kernels.target import Target
 
 _log = logging.getLogger("vkbackend")
 _TOLERANCE = 3e-2
-_WIDTH, _BATCH, _DEPTH = 256, 16, 200
+_WIDTH, _BATCH, _DEPTH = 256, 32, 200
 
 
 def verified(file: GGUFFile, plan: Plan) -> Plan:
@@ -79,7 +79,7 @@ def _agrees_with_baseline(target: Target) -> bool:
 
 
 def _results(target: Target) -> list[NDArray[np.float32]]:
-    """Every kernel family that differs between tiers, for a batch and for one token."""
+    """Every kernel family that differs between tiers, for a batch, a handful of tokens and one."""
     bench = Workbench(target)
     x, norm = bench.noise(_BATCH, _WIDTH), Norm(bench.noise(1, _WIDTH), 1e-5)
     mixed = [bench.matrix(48, _WIDTH, name) for name in ("Q4_K", "Q6_K", "Q8_0")]
@@ -87,7 +87,7 @@ def _results(target: Target) -> list[NDArray[np.float32]]:
     qkv, heads = bench.noise(_BATCH, 6 * 64), bench.attention(4, CacheFormat(1, 64, ("f16", "q8_0")), 256)
     delta_inputs, delta = bench.noise(_BATCH, 7 * 128), bench.delta_net(1, 2)
     steps = []
-    for rows in (_BATCH, 1):
+    for rows in (_BATCH, 4, 1):
         g = bench.builder(StepShape(rows, depth=256))
         outputs = [
             project(g, x.slice(0, rows), *mixed, norm=norm).tensor,

@@ -14,10 +14,11 @@ from vkbackend.errors import SettingError
 from vkbackend.formats.overrides import parse_overrides
 from vkbackend.messages import printable
 
-CACHE_TYPES = ("f32", "f16", "q8_0", "q4_0")
+CACHE_TYPES = ("f32", "f16", "q8_0", "q4_0", "kvarn4")
 KERNELS = ("auto", "baseline", "subgroup", "coopmat")
 ROPE_SCALINGS = ("none", "linear", "yarn")
 RUNTIMES = ("vulkan", "kompute")
+SPEC_TYPES = ("none", "ngram", "draft-mtp")
 MAX_REPEAT_LAST_N = 4096
 
 _log = logging.getLogger("vkbackend")
@@ -137,6 +138,10 @@ _RULES: dict[str, _Rule] = {
     "batch_size": whole_number(1),
     "ubatch_size": whole_number(1),
     "ctx_checkpoints": whole_number(0, 64),
+    "parallel": whole_number(1, 64),
+    "spec_type": _choice(SPEC_TYPES),
+    "spec_draft_n_max": whole_number(0, 7),
+    "spec_draft_p_min": _PROBABILITY,
     "flash_attn": _switch,
     "cache_type_k": _choice(CACHE_TYPES),
     "cache_type_v": _choice(CACHE_TYPES),
@@ -193,7 +198,7 @@ class Settings:
     """How a model is loaded. Sizes are in bytes, and None leaves the choice to the model or the engine."""
 
     ctx_size: int | None = None
-    """None is the trained length, at most 4096; 0 is the trained length."""
+    """Of all sequences together. None gives each the trained length, at most 4096; 0 gives each that length."""
     batch_size: int = 2048
     ubatch_size: int = 512
     """Never above `batch_size`."""
@@ -215,6 +220,10 @@ class Settings:
     limits: str | None = None
     block_size: int | None = None
     ctx_checkpoints: int = 0
+    parallel: int = 1
+    spec_type: str = "none"
+    spec_draft_n_max: int = 3
+    spec_draft_p_min: float = 0.0
 
     def __post_init__(self) -> None:
         _normalise(self)
@@ -223,10 +232,21 @@ class Settings:
                 f"--kernels {self.kernels} needs device features that Kompute can't enable; "
                 "use --kernels baseline or --runtime vulkan"
             )
+        if (self.cache_type_k == "kvarn4") != (self.cache_type_v == "kvarn4"):
+            raise SettingError(
+                f"kvarn4 can't be paired with another cache type, as in -ctk {self.cache_type_k} -ctv "
+                f"{self.cache_type_v}; use -ctk kvarn4 -ctv kvarn4, or q8_0 or q4_0 in its place"
+            )
+        if self.ctx_size and self.ctx_size < self.parallel:
+            raise SettingError(f"-c {self.ctx_size} can't be shared among -np {self.parallel} sequences; raise -c")
         if self.ubatch_size > self.batch_size:
             if self.ubatch_size != Settings.ubatch_size:
                 _log.warning("-b %d caps -ub %d; raise -b as well", self.batch_size, self.ubatch_size)
             object.__setattr__(self, "ubatch_size", self.batch_size)
+
+    @property
+    def drafts(self) -> int:
+        return 0 if self.spec_type == "none" else self.spec_draft_n_max
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product
 
 from vkalloc import align_up
 from vkbackend.engine.settings import MAX_REPEAT_LAST_N
@@ -11,7 +11,7 @@ from vkbackend.graph.scratch import scratch_for
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.builder import Builder, StepShape, row_bucket
 from vkbackend.kernels.rows import copy
-from vkbackend.kernels.sampling import penalize, sample
+from vkbackend.kernels.sampling import constrain, penalize, sample
 from vkbackend.kernels.step import step_bytes
 from vkbackend.kernels.target import Target, ceil_power_of_two, floor_power_of_two
 from vkbackend.models.decoder import Block, Decoder
@@ -30,6 +30,10 @@ class Output(Enum):
     TOKEN = 2
     PENALIZED_TOKEN = 3
     HIDDEN_ROWS = 4
+    CONSTRAINED_TOKEN = 5
+    """Penalized too. Masks come from the second transfer buffer, and the raw logits go to the first."""
+    DRAFT = 6
+    """Only the draft head runs."""
 
 
 class Steps:
@@ -37,34 +41,39 @@ class Steps:
         self, model: Decoder, store: Inventory, target: Target, batch_tokens: int, checkpoints: int = 0
     ) -> None:
         self.model, self.store, self.target, self.batch_tokens = model, store, target, batch_tokens
-        limits, rows = target.limits, row_bucket(batch_tokens)
-        self.ring_tokens = ceil_power_of_two(rows + MAX_REPEAT_LAST_N)
-        self.state = Tensor.new(Role.SCRATCH, 1, step_bytes(self.ring_tokens), 1)
+        limits, rows, context = target.limits, row_bucket(batch_tokens), store.context
+        self.lanes = ceil_power_of_two(context.slots)
+        self.ring_tokens = ceil_power_of_two(max(rows, context.versions) + MAX_REPEAT_LAST_N)
+        self.state = Tensor.new(Role.SCRATCH, 1, step_bytes(self.ring_tokens, self.lanes), 1)
         self.hidden = Tensor.new(Role.SCRATCH, rows, model.width)
         # Two of each, so that the host fills one while the device reads the other.
         self.host_states = [Tensor.new(Role.HOST, 1, self.state.size, 1) for _ in range(2)]
         row_bytes, weights = 4 * model.output.columns, [b.size for b in store.buffers if b.role is Role.WEIGHTS]
         most = min(_TRANSFER_BYTES, limits.max_binding, store.context.block_size)
-        least = max(
-            row_bytes, *(table.size for table, _ in store.tables), *(16 * 4 * m.width for m in store.matrices.values())
-        )
+        least = max(self.lanes * row_bytes, *(table.size for table, _ in store.tables))
+        least = max(least, *(16 * 4 * matrix.width for matrix in store.matrices.values()))
         transfer_bytes = min(max(min(most, align_up(sum(weights), 1024)), least), limits.max_binding) // 16 * 16
         self.transfers = [Tensor.new(Role.HOST, 1, transfer_bytes, 1) for _ in range(2)]
         self.checkpoints = [
-            [Tensor.new(Role.CACHE, 1, tensor.size, 1) for tensor in store.forgetful]
-            for _ in range(checkpoints if store.forgetful else 0)
+            [Tensor.new(Role.CACHE, 1, part.size, 1) for part in store.forgetful]
+            for _ in range(checkpoints * context.slots if store.forgetful else 0)
         ]
         self.largest_temporary = 0
-        self.results = Tensor.new(Role.HOST, 1, RESULT_RING)
-        limits.check_binding(row_bytes, "a row of logits")
+        self.results = Tensor.new(Role.HOST, self.lanes, RESULT_RING)
+        limits.check_binding(self.lanes * row_bytes, "a row of logits for each sequence")
         self.logit_rows = min(floor_power_of_two(transfer_bytes // row_bytes), floor_power_of_two(rows), 128)
 
     @property
     def tensors(self) -> list[Tensor]:
         return [self.state, self.hidden, *self.host_states, *self.transfers, self.results, *chain(*self.checkpoints)]
 
+    def work(self, start: int, end: int) -> float:
+        """The operations for these positions. Attention's share grows with depth, and the time left with it."""
+        for_weights, for_each_key = self._flops_per_token
+        return (end - start) * (for_weights + for_each_key * (start + end) / 2)
+
     @cached_property
-    def flops_per_token(self) -> tuple[int, int]:
+    def _flops_per_token(self) -> tuple[int, int]:
         """For the weights, and for each key attended to."""
         dispatches = self.step(StepShape(), Output.NOTHING).dispatches
         layers = (mix.heads for mix, _ in self.model.blocks if isinstance(mix, SelfAttention))
@@ -77,29 +86,36 @@ class Steps:
     def shape(self, position: int, count: int, output: Output) -> StepShape:
         return StepShape.covering(position, count, self.store.segment_tokens, output is Output.HIDDEN_ROWS)
 
+    def shared_shape(self, positions: range, sequences: int, count: int) -> StepShape:
+        """For sequences that start within `positions`, each with one token and up to `count` - 1 drafts."""
+        span = StepShape.covering(positions.start, len(positions) - 1 + count, self.store.segment_tokens)
+        # Matrix cores take a large batch only in whole tiles.
+        bucket = row_bucket if 1 in (sequences, count) else ceil_power_of_two
+        lanes = bucket(sequences)
+        return span._replace(rows=lanes * bucket(count), lanes=lanes, every_row=count > 1, tentative=count > 1)
+
     def step(self, shape: StepShape, output: Output, blocks: Sequence[Block] | None = None) -> Builder:
-        g = self.builder(shape)
+        g, vocabulary = self.builder(shape), self.model.vocab_size
+        if output is Output.DRAFT:
+            assert self.model.draft_head
+            sample(g, self.model.draft_head.logits(g), vocabulary, self.results, draft=True)
+            return g
         hidden = self.model.hidden(g, blocks)
         if output is Output.HIDDEN_ROWS:
             copy(g, hidden, self.hidden, hidden.size)
         elif output is not Output.NOTHING:
             logits = self.model.logits(g, hidden)
-            if output is Output.PENALIZED_TOKEN:
+            if output is Output.CONSTRAINED_TOKEN:
+                constrain(g, logits, vocabulary, masks=self.transfers[1], reported=self.transfers[0])
+            if output in (Output.PENALIZED_TOKEN, Output.CONSTRAINED_TOKEN):
                 penalize(g, logits, MAX_REPEAT_LAST_N)
             if output is not Output.LAST_LOGITS:
-                sample(g, logits, self.model.vocab_size, self.results)
+                sample(g, logits, vocabulary, self.results)
         return g
 
-    def upload_state(self, slot: int) -> Builder:
+    def upload_state(self, host_state: Tensor) -> Builder:
         g = self.builder()
-        copy(g, self.host_states[slot], self.state, self.state.size)
-        return g
-
-    def copy_checkpoint(self, slot: int, *, restore: bool) -> Builder:
-        g = self.builder()
-        for live, saved in zip(self.store.forgetful, self.checkpoints[slot], strict=True):
-            source, target = (saved, live) if restore else (live, saved)
-            copy(g, source, target, live.size)
+        copy(g, host_state, self.state, self.state.size)
         return g
 
     def read_logits(self, first_row: int, rows: int) -> Builder:
@@ -126,3 +142,9 @@ class Steps:
             yield self.step(StepShape(rows), Output.TOKEN, self.model.distinct_blocks)
             if rows <= self.logit_rows:
                 yield self.read_logits(0, rows)
+        context = self.store.context
+        sizes = product(range(1, context.slots + 1), range(1, context.versions + 1))
+        for shape in {self.shared_shape(range(1), sequences, count) for sequences, count in sizes}:
+            yield self.step(shape, Output.TOKEN, self.model.distinct_blocks)
+            if self.model.draft_head and not shape.tentative:
+                yield self.step(shape, Output.DRAFT)

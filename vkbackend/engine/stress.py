@@ -105,15 +105,15 @@ def boundaries(target: Target, needles: Needles) -> dict[int, str]:
     """Our own edges, and the depths where a buffer that grew with the context would reach a limit."""
     format, limits = needles.layer.cache.format, target.limits
     growing = {
-        "K": format.token_bytes(format.types[0]),
-        "V": format.token_bytes(format.types[1]),
+        "K": format.token_bytes[0],
+        "V": format.token_bytes[1],
         "K and V together": format.bytes_per_token,
         "an F16 mask": 2 * needles.batch,
     }
     if any(map(is_quantized, format.types)):
         growing |= {
-            "an F16 copy of K": format.token_bytes("f16"),
-            "F16 copies of K and V": 2 * format.token_bytes("f16"),
+            "an F16 copy of K": format.half_token_bytes,
+            "F16 copies of K and V": 2 * format.half_token_bytes,
         }
     found: dict[int, list[str]] = {}
     for what, token_bytes in growing.items():
@@ -158,7 +158,8 @@ def _lay_out(settings: Settings, target: Target, heads: int, format: CacheFormat
         capacity = budget // format.bytes_per_token + 1
     while True:
         bench = Workbench(target, settings.block_size)
-        needles = Needles(bench, bench.attention(heads, format, capacity), min(settings.ubatch_size, capacity))
+        batch = min(settings.ubatch_size, capacity)
+        needles = Needles(bench, bench.attention(heads, format.for_batches(batch), capacity), capacity, batch)
         spare = budget - bench.place(needles.largest_graphs()).device_bytes
         if spare >= 0 and capacity == (settings.ctx_size or capacity):
             return needles

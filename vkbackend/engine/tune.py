@@ -13,7 +13,7 @@ from vkbackend.graph.program import Program
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.attention import Attention, attention
 from vkbackend.kernels.builder import Builder, StepShape
-from vkbackend.kernels.cache import CacheFormat
+from vkbackend.kernels.cache import KVARN, CacheFormat
 from vkbackend.kernels.delta import delta_net
 from vkbackend.kernels.product import Projection, project, swiglu
 from vkbackend.kernels.rows import Norm
@@ -22,6 +22,7 @@ from vkbackend.kernels.tuning import CHOICES, Tuning
 from vkbackend.kernels.weights import Matrix
 
 _CLEAR_GAIN = 1.02
+_VERIFIED_ROWS = 3
 _SPARE_SCRATCH = 320 << 20
 
 
@@ -84,6 +85,7 @@ def _measure(bench: Workbench, cases: list[_Case], tunings: list[Tuning]) -> lis
 
 def _graph(bench: Workbench, case: _Case, tuning: Tuning) -> Builder:
     shape = StepShape.covering(case.position, case.rows, segment_tokens=1 << 30)
+    shape = shape._replace(tentative=case.rows == _VERIFIED_ROWS)
     g = bench.builder(shape, replace(bench.target, tuning=tuning))
     for _ in range(case.repeats):
         case.build(g)
@@ -109,21 +111,31 @@ def _cases(bench: Workbench) -> Iterator[_Case]:
             copies = [bench.matrix(rows, columns, kind or "Q4_K") for _ in range(6)]
             multiply = partial(_multiply, x, copies, norm, not kind)
             yield from (_Case("matvec", 1, 0, multiply, 4), _Case("matmul", batch, 0, multiply))
+            if scale == width:
+                yield from (_Case("handful", tokens, 0, multiply, 2) for tokens in (2, 4, 8))
 
-    for heads, format in ((32, CacheFormat(8, 128, ("f16", "f16"))), (8, CacheFormat(2, 256, ("q8_0", "q8_0")))):
+    for heads, kv_heads, size, kind in ((32, 8, 128, "f16"), (8, 2, 256, "q8_0"), (24, 4, 256, KVARN)):
+        format = CacheFormat(kv_heads, size, (kind, kind)).for_batches(2 * batch)
         capacity = min(depth, floor_power_of_two(format.segment_tokens(bench.target.limits, 1 << 30)))
         attend = _attending(bench, bench.attention(heads, format, capacity), 2 * batch)
-        yield from (_Case("decode", rows, capacity // part - 8, attend, 8) for rows in (1, 3) for part in (1, 4, 32))
-        yield from (_Case("prefill", batch, position, attend) for position in (0, capacity - batch))
-        if format.types[0] != "f16":
+        yield from (
+            _Case("decode", rows, capacity // part - 8, attend, 8)
+            for rows in (1, _VERIFIED_ROWS)
+            for part in (1, 4, 32)
+        )
+        if kind != KVARN:
+            yield from (_Case("prefill", batch, position, attend) for position in (0, capacity - batch))
+        if kind != "f16":
             yield from (_Case("scratch", 2 * batch >> shift, capacity - 2 * batch, attend) for shift in range(4))
 
-    layer, inputs = bench.delta_net(width // 256, width // 256), bench.noise(batch, 2 * width + 128)
+    layer, inputs = bench.delta_net(width // 256, width // 256, _VERIFIED_ROWS), bench.noise(batch, 2 * width + 128)
     columns_at = (0, 3 * width // 2, 2 * width, 2 * width + 64)
-    for family, rows in (("delta_step", 1), ("delta_scan", batch)):
-        yield _Case(
-            family, rows, 0, lambda g: delta_net(g, Projection(inputs.slice(0, g.shape.rows), columns_at), layer), 8
-        )
+
+    def recur(g: Builder) -> None:
+        delta_net(g, Projection(inputs.slice(0, g.shape.rows), columns_at), layer)
+
+    yield from (_Case("delta_step", rows, 0, recur, 8) for rows in (1, _VERIFIED_ROWS))
+    yield _Case("delta_scan", batch, 0, recur, 8)
 
 
 def _attending(bench: Workbench, layer: Attention, rows: int) -> Callable[[Builder], object]:

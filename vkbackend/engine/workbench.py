@@ -25,8 +25,6 @@ from vkbackend.kernels.step import StepView, step_bytes
 from vkbackend.kernels.target import Target
 from vkbackend.kernels.weights import Matrix
 
-# Noise of this format is a finite f16 in every two bytes, so it is valid in any weight type too.
-_HALVES = CacheFormat(1, 8, ("f16", "f16"))
 # Waking the host takes a varying 50 µs, which must not show.
 _LEAST_SAMPLE_SECONDS = 0.003
 
@@ -54,28 +52,29 @@ class Workbench:
     def noise(self, rows: int, width: int) -> Tensor:
         """The same values between -1 and 1 on every workbench that is declared alike."""
         self._tensors.append(tensor := Tensor.new(Role.WEIGHTS, rows, width))
-        fill_noise(self._noise, tensor, range(rows))
+        fill_noise(self._noise, tensor)
         return tensor
 
     def matrix(self, rows: int, width: int, type_name: str) -> Matrix:
         matrix = Matrix.new(rows, width, TENSOR_TYPES[type_name], self.target.limits)
         for part in matrix.parts:
             self._tensors.append(part.tensor)
-            fill_noise(self._noise, Tensor(part.tensor.buffer, 1, part.tensor.size // 4), range(1), _HALVES)
+            # A finite f16 in every two bytes is valid in any weight type.
+            fill_noise(self._noise, part.tensor, "f16")
         return matrix
 
     def attention(self, heads: int, format: CacheFormat, capacity: int) -> Attention:
         """A layer whose cache is full of noise. Its RoPE turns no dimension, so a key is the same at any position."""
         cache = LayerCache.new(format, capacity, format.segment_tokens(self.target.limits, self._block_size))
-        self._tensors += [side for segment in cache.segments for side in (segment.keys, segment.values)]
-        fill_cache(self._noise, cache, range(capacity))
+        self._tensors += cache.tensors
+        fill_cache(self._noise, cache, capacity)
         return Attention(heads, cache, Rope(self._state, pairs=0, halves=False))
 
-    def delta_net(self, key_heads: int, value_heads: int, size: int = 128) -> DeltaNet:
+    def delta_net(self, key_heads: int, value_heads: int, versions: int = 1, size: int = 128) -> DeltaNet:
         channels, norm = (2 * key_heads + value_heads) * size, Norm(self.noise(1, size), 1e-6)
-        taps, history = self.noise(channels, CONVOLUTION_TAPS), self.noise(CONVOLUTION_TAPS, channels)
-        rates, state = self.noise(2, value_heads), self.noise(value_heads * size, size)
-        return DeltaNet(key_heads, value_heads, size, taps, rates, norm, history, state)
+        taps, history = self.noise(channels, CONVOLUTION_TAPS), self.noise(CONVOLUTION_TAPS - 1 + versions, channels)
+        rates, state = self.noise(2, value_heads), self.noise(versions * value_heads * size, size)
+        return DeltaNet(key_heads, value_heads, size, taps, rates, norm, history, state, versions)
 
     def place(self, graphs: Iterable[Builder], spare_scratch: int = 0) -> Placement:
         """`graphs` have as much scratch as any that will run, or `spare_scratch` covers the rest."""

@@ -1,17 +1,19 @@
 """One layer's attention: write the cache, attend to it a range of keys at a time, merge. See shaders/attention.glsl."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from vkalloc import align_up
+from vkbackend.device.runtime import Pipeline
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.attention_route import WINDOW_MULTIPLE, Route, choose_route, choose_splits
-from vkbackend.kernels.builder import MATVEC_ROWS, Builder, make_pipeline
-from vkbackend.kernels.cache import LayerCache, Segment, expand, is_quantized
+from vkbackend.kernels.builder import Builder, make_pipeline
+from vkbackend.kernels.cache import RECORD_TOKENS, LayerCache, balance_tiles, expand, is_quantized, records_end
 from vkbackend.kernels.product import Projection
 from vkbackend.kernels.rows import Norm
-from vkbackend.kernels.target import ceil_div, floor_power_of_two
+from vkbackend.kernels.target import DECODE_ROWS, ceil_div, floor_power_of_two
 
 
 class Rope(NamedTuple):
@@ -42,11 +44,20 @@ class Attention(NamedTuple):
         return self.heads // self.cache.format.kv_heads
 
 
+class _Reading(NamedTuple):
+    """A range of keys, where they and their values lie, and what reads them."""
+
+    keys: range
+    sides: Sequence[tuple[Tensor, int, int]]
+    """The tensor, the position of its first token, and the tokens from one slot to the next."""
+    passes: Sequence[Pipeline]
+    token_bytes: int
+
+
 def attention(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
-    route = choose_route(g.target, layer.cache.format, layer.group_heads, qkv.tensor.rows)
-    splits = choose_splits(
-        g.target, route, qkv.tensor.rows, min(g.shape.depth, layer.cache.format.ring or g.shape.depth)
-    )
+    route, format = _route_of(g, layer), layer.cache.format
+    depth = min(g.shape.depth, format.ring) if format.sliding else g.shape.depth
+    splits = choose_splits(g.target, route, g.shape.lane_rows, depth)
     queries = write_inputs(g, qkv, layer)
     partials = _attend(g, queries, layer, route, splits)
     g.kv_splits = splits
@@ -55,17 +66,21 @@ def attention(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
     return _merge(g, partials, qkv, layer, route, splits)
 
 
-def write_inputs(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
+def _route_of(g: Builder, layer: Attention) -> Route:
+    return choose_route(g.target, layer.cache.format, layer.group_heads, g.shape.lane_rows, g.shape.lanes)
+
+
+def write_inputs(g: Builder, qkv: Projection, layer: Attention, *, balance: bool = True) -> Tensor:
     """Puts the step's keys and values in the cache, and returns its queries."""
-    route = choose_route(g.target, layer.cache.format, layer.group_heads, qkv.tensor.rows)
-    format, rope, norms, tokens = layer.cache.format, layer.rope, layer.head_norms, qkv.tensor.rows
-    queries = g.temporary(format.kv_heads * route.query_rows, format.head_size, 2 if route.on_matrix_cores else 4)
+    route, cache, rope, norms = _route_of(g, layer), layer.cache, layer.rope, layer.head_norms
+    format, query_rows = cache.format, g.shape.lanes * cache.format.kv_heads * route.query_rows
+    queries = g.temporary(query_rows, format.head_size, 2 if route.on_matrix_cores else 4)
     threads, octets = g.target.threads(128), format.head_size // 8
     pipeline = make_pipeline(
         g.target,
         "attention_inputs",
         threads,
-        **format.constants(),
+        **(format.expanded if cache.exact else format).constants(),
         GROUP_HEADS=layer.group_heads,
         ROPE_PAIRS=rope.pairs,
         ROPE_HALVES=rope.halves,
@@ -76,6 +91,7 @@ def write_inputs(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
         RING=format.ring,
         VALUE_NORM=layer.value_norm,
         ONLY_QUERIES=layer.only_queries,
+        EXACT=bool(cache.exact),
     )
     tensors = {"projected": qkv.tensor, "turns": rope.turns, "queries": queries}
     if norms:
@@ -85,62 +101,69 @@ def write_inputs(g: Builder, qkv: Projection, layer: Attention) -> Tensor:
         "columns": tuple(column // 8 for column in qkv.columns),
         "query_stride": octets * (2 if layer.gated else 1),
         "query_rows": route.query_rows,
+        "lane_rows": g.shape.lane_rows,
         "query_scale": math.log2(math.e) * (layer.scale or format.head_size**-0.5),
         "rope_magnitude": rope.magnitude,
         "epsilon": norms[0].epsilon if norms else 0.0,
     }
-    segments, written = layer.cache.segments, g.shape.written
-    if layer.only_queries:
-        segments = segments[:1]
-    elif not format.ring:
-        segments = segments[written.start // segments[0].end : ceil_div(written.stop, segments[0].end)]
+    segments = cache.rings or cache.segments_among(range(1) if layer.only_queries else g.shape.written)
     heads = layer.heads + (0 if layer.only_queries else 2 * format.kv_heads)
-    for segment in segments:
+    for segment in segments[: 1 if layer.only_queries else None]:
         g.add(
             pipeline,
-            (ceil_div(heads, threads // octets), tokens),
+            (ceil_div(heads, threads // octets), qkv.tensor.rows),
             tensors | {"keys": segment.keys, "values": segment.values},
-            parameters | {"segment_start": segment.start, "segment_tokens": segment.keys.rows},
+            parameters | segment.parameters(),
             bytes=qkv.tensor.size + queries.size,
         )
+    if cache.exact and balance and not layer.only_queries:
+        balance_tiles(g, cache)
     return queries
 
 
 def _attend(g: Builder, queries: Tensor, layer: Attention, route: Route, splits: int) -> dict[str, Tensor]:
-    format, rows = layer.cache.format, route.most_splits * queries.rows
+    format, rows, lanes = layer.cache.format, route.most_splits * queries.rows, g.shape.lanes
     partials = {"partial_values": g.temporary(rows, format.head_size), "partial_sums": g.temporary(rows, 2)}
     tensors = partials | {"queries": queries}
     if len(route.passes) > 1:
         tensors |= {"scores": g.temporary(queries.rows, route.split_keys), "fades": g.temporary(queries.rows, 1)}
-    token_bytes = (format.expanded if route.window else format).bytes_per_token
-    for source, keys in _ranges(g, layer.cache, route, route.split_keys * splits):
-        parameters = {"first_key": keys.start, "end_key": keys.stop, "segment_start": source.start}
-        for pipeline in route.passes:
+    for reading in _readings(g, layer.cache, route):
+        (keys, values), starts, strides = zip(*reading.sides, strict=True)
+        parameters = {"segment_starts": starts, "slot_tokens": strides, "query_rows": route.query_rows}
+        for piece, pipeline in product(_pieces(reading.keys, route.split_keys * splits), reading.passes):
             g.add(
                 pipeline,
-                (route.row_tiles, format.kv_heads, splits),
-                tensors | {"keys": source.keys, "values": source.values},
-                parameters | {"query_rows": route.query_rows, "splits": splits},
-                bytes=len(keys) * token_bytes // len(route.passes),
-                flops=4 * len(keys) * g.shape.rows * layer.heads * format.head_size // len(route.passes),
+                (route.row_tiles, lanes * format.kv_heads, splits),
+                tensors | {"keys": keys, "values": values},
+                parameters | {"first_key": piece.start, "end_key": piece.stop, "splits": splits, "lanes": lanes},
+                bytes=lanes * len(piece) * reading.token_bytes // len(route.passes),
+                flops=4 * len(piece) * g.shape.rows * layer.heads * format.head_size // len(route.passes),
             )
     return partials
 
 
-def _ranges(g: Builder, cache: LayerCache, route: Route, most_keys: int) -> Iterator[tuple[Segment, range]]:
-    """Each range of keys and where to read it. A window is expanded just before its ranges are given."""
+def _readings(g: Builder, cache: LayerCache, route: Route) -> Iterator[_Reading]:
+    """A window is expanded just before it is given."""
+    format, first, end = cache.format, 0, g.shape.depth
+    if exact := cache.exact:
+        keys = range(min(exact.end, 3 * RECORD_TOKENS + g.shape.lane_rows))
+        sides = [(side, 0, exact.tokens) for side in exact.sides]
+        yield _Reading(keys, sides, route.exact_passes, format.expanded.bytes_per_token)
+        first, end = RECORD_TOKENS, records_end(end - 1)
     window_keys = min(route.window, align_up(cache.segments[0].end, WINDOW_MULTIPLE))
     window = [
-        g.temporary(window_keys, cache.format.token_bytes("f16"), 1) if route.window and is_quantized(kind) else None
-        for kind in cache.format.types
+        g.temporary(window_keys, format.half_token_bytes, 1) if route.window and is_quantized(kind) else None
+        for kind in format.types
     ]
-    for segment in cache.segments:
-        if segment.start >= g.shape.depth:
-            break
-        in_use = range(segment.start, min(segment.end, g.shape.depth))
-        for keys in _pieces(in_use, window_keys or len(in_use)):
-            source = expand(g, cache.format, segment, keys, window) if route.window else segment
-            yield from ((source, piece) for piece in _pieces(keys, most_keys))
+    for segment in cache.segments_among(range(end)):
+        for keys in _pieces(range(max(segment.start, first), min(segment.end, end)), window_keys or segment.tokens):
+            if route.window:
+                expand(g, format, segment, keys, window)
+            sides = [
+                (scratch, keys.start, 0) if scratch else (side, segment.start, segment.tokens)
+                for scratch, side in zip(window, segment.sides, strict=True)
+            ]
+            yield _Reading(keys, sides, route.passes, (format.expanded if route.window else format).bytes_per_token)
 
 
 def _pieces(keys: range, size: int) -> Iterator[range]:
@@ -152,7 +175,7 @@ def _merge(
 ) -> Tensor:
     format, tokens = layer.cache.format, qkv.tensor.rows
     y, threads = g.operand(tokens, layer.heads * format.head_size), g.target.threads(128)
-    lanes = min(threads // 8, floor_power_of_two(route.most_splits // 2)) if tokens <= MATVEC_ROWS else 1
+    teams = min(threads // 8, floor_power_of_two(route.most_splits // 2)) if g.shape.lane_rows <= DECODE_ROWS else 1
     g.add(
         make_pipeline(
             g.target,
@@ -161,15 +184,17 @@ def _merge(
             HEAD_SIZE=format.head_size,
             KV_HEADS=format.kv_heads,
             GROUP_HEADS=layer.group_heads,
-            SPLIT_LANES=lanes,
+            TEAMS=teams,
             V_ROTATION=format.rotations[1],
             GATE=layer.gated,
             HALF_OUTPUT=y.item_bytes == 2,
         ),
-        (ceil_div(tokens * layer.heads * ceil_div(format.head_size, 64) * 8 * lanes, threads),),
+        (ceil_div(tokens * layer.heads * ceil_div(format.head_size, 64) * 8 * teams, threads),),
         partials | {"projected": qkv.tensor, "y": y},
         {
             "tokens": tokens,
+            "lane_rows": g.shape.lane_rows,
+            "lanes": g.shape.lanes,
             "query_rows": route.query_rows,
             "splits": splits,
             "gate_stride": qkv.tensor.width // 8,

@@ -8,9 +8,10 @@ from vkalloc import align_up, format_size
 from vkbackend.device.capabilities import Tier
 from vkbackend.device.runtime import Pipeline
 from vkbackend.errors import Error
-from vkbackend.kernels.builder import MATVEC_ROWS, fits, make_pipeline
+from vkbackend.formats.tensor_types import TENSOR_TYPES
+from vkbackend.kernels.builder import fits, make_pipeline
 from vkbackend.kernels.cache import CacheFormat, is_quantized
-from vkbackend.kernels.target import Target, ceil_div, ceil_power_of_two, floor_power_of_two
+from vkbackend.kernels.target import DECODE_ROWS, Target, ceil_div, ceil_power_of_two, floor_power_of_two
 
 WINDOW_MULTIPLE = 64
 # Below this, the launches for each window cost more than decoding the cache in place.
@@ -21,6 +22,7 @@ _SCORE_BYTES = 64 << 20
 _SCALAR_THREADS = 128
 # No invocation walks further than this in one dispatch.
 _SCALAR_KEYS, _MATRIX_KEYS = 4096, 32768
+_WHOLE, _EXACT, _RECORDS = range(3)
 
 
 class Route(NamedTuple):
@@ -38,13 +40,19 @@ class Route(NamedTuple):
     window: int
     """Keys expanded to F16 at a time; zero where the cache is read as it is."""
 
+    @property
+    def exact_passes(self) -> list[Pipeline]:
+        """For the exact part of a kvarn4 cache."""
+        changes = dict.fromkeys(("K_TYPE", "V_TYPE"), TENSOR_TYPES["F16"].id) | {"PART": _EXACT}
+        return [Pipeline(each.shader, tuple((dict(each.constants) | changes).items())) for each in self.passes]
+
 
 def window_keys(target: Target, format: CacheFormat) -> int:
     """The keys whose expanded K and V fit one buffer together, padding included, and a binding each."""
     limits, sides = target.limits, sum(map(is_quantized, format.types))
     if not sides or target.kv_scratch == "off":
         return 0
-    token_bytes = format.token_bytes("f16")
+    token_bytes = format.half_token_bytes
     room = min(limits.max_block, target.kv_scratch_bytes or target.tuning.scratch_mebibytes << 20)
     side_bytes = min(room // sides // limits.alignment * limits.alignment, limits.max_binding)
     keys = side_bytes // token_bytes // WINDOW_MULTIPLE * WINDOW_MULTIPLE
@@ -58,17 +66,19 @@ def window_keys(target: Target, format: CacheFormat) -> int:
 
 
 @lru_cache(maxsize=256)
-def choose_route(target: Target, format: CacheFormat, group_heads: int, tokens: int) -> Route:
-    direct = _route(target, format, group_heads, tokens, window=0)
-    pays = tokens > MATVEC_ROWS and direct.row_tiles >= target.tuning.scratch_reads
+def choose_route(target: Target, format: CacheFormat, group_heads: int, tokens: int, lanes: int = 1) -> Route:
+    """`tokens` counts those of one lane."""
+    direct = _route(target, format, group_heads, tokens, lanes, window=0)
+    pays = tokens > DECODE_ROWS and direct.row_tiles >= target.tuning.scratch_reads
     window = window_keys(target, format) if pays or (tokens > 1 and target.kv_scratch == "on") else 0
-    return _route(target, format, group_heads, tokens, window) if window else direct
+    return _route(target, format, group_heads, tokens, lanes, window) if window and lanes == 1 else direct
 
 
-def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, window: int) -> Route:
+def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, lanes: int, window: int) -> Route:
     read, rows = format.expanded if window else format, tokens * group_heads
     constants = read.constants() | {"GROUP_HEADS": group_heads, "SLIDING": format.sliding, "RING": format.ring or 1}
-    decoding = tokens <= MATVEC_ROWS
+    constants["PART"] = _RECORDS if format.has_records else _WHOLE
+    decoding = tokens <= DECODE_ROWS
 
     pipeline = None
     if target.flash_attention and target.tier == Tier.COOPMAT and "f32" not in read.types and not read.head_size % 16:
@@ -79,13 +89,14 @@ def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, w
     row_tiles = ceil_div(query_rows, tile["TILE_ROWS"])
 
     if target.flash_attention:
-        split_bytes = 4 * format.kv_heads * query_rows * format.head_size
+        split_bytes = 4 * lanes * format.kv_heads * query_rows * format.head_size
         # The plain kernel needs half the registers, so its threads take half the room on a core.
         room = tile["THREADS"] // (1 if pipeline else 2)
+        # Lanes seldom are equally deep, so each is split as if it were alone.
         most_splits = _most_splits(target, split_bytes, row_tiles * format.kv_heads, room, decoding)
         split_keys = _MATRIX_KEYS if pipeline else _SCALAR_KEYS
     else:
-        key_bytes = 4 * format.kv_heads * query_rows
+        key_bytes = 4 * lanes * format.kv_heads * query_rows
         most_splits, split_keys = (
             1,
             min(_SCALAR_KEYS, max(1, min(_SCORE_BYTES, target.limits.max_binding) // key_bytes)),
@@ -95,7 +106,7 @@ def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, w
 
 def choose_splits(target: Target, route: Route, tokens: int, depth: int) -> int:
     """As many as fill the cores, once each has enough keys to pay for its share of the merge."""
-    if tokens > MATVEC_ROWS:
+    if tokens > DECODE_ROWS:
         return max(1, min(route.most_splits, (depth - tokens) // 512))
     if target.kv_splits:
         return route.most_splits
@@ -135,7 +146,6 @@ def _on_matrix_cores(target: Target, constants: dict[str, int], rows: int, decod
             "TILE_ROWS": strips * m,
             "TILE_KEYS": keys,
             "SLICES": slices,
-            "LOCKSTEP": target.capabilities.kind == "cpu",
         }
         if fits(target, pipeline := make_pipeline(target, "attention_coop", threads, **constants, **tile)):
             return pipeline

@@ -13,8 +13,6 @@ from vkbackend.graph.dispatch import Dispatch
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.target import Target, ceil_power_of_two
 
-MATVEC_ROWS = 8
-"""Up to this many rows, reading the weights is the whole cost of a product."""
 COMMON_TYPES = (*FLOAT_TYPES, "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 """The weight types in a kernel's smaller build, which a driver compiles faster."""
 _COMMON_TYPE_IDS = {TENSOR_TYPES[name].id for name in COMMON_TYPES}
@@ -24,12 +22,21 @@ class StepShape(NamedTuple):
     """All that a step's dispatches depend on. The exact position and count are in the step buffer."""
 
     rows: int = 1
+    """Of all lanes together."""
     depth: int = 1
     """No key lies at or past this position."""
     written: range = range(1)
     """The positions that the step writes, widened to whole segments."""
     every_row: bool = False
     """Whether the output of every row is wanted, or only of the last."""
+    lanes: int = 1
+    """Sequences side by side."""
+    tentative: bool = False
+    """Whether the rows after each lane's first are drafts, which may be taken back."""
+
+    @property
+    def lane_rows(self) -> int:
+        return self.rows // self.lanes
 
     @classmethod
     def covering(cls, position: int, count: int, segment_tokens: int, every_row: bool = False) -> "StepShape":
@@ -62,6 +69,7 @@ def make_pipeline(target: Target, kernel: str, threads: int, **constants: int) -
     builds = (variant if common else f"{variant}.all" for variant in reversed(variants))
     shader = next(found for build in builds if (found := load_shader(kernel, build)))
     facts = {"THREADS": threads, "SUBGROUP": target.subgroup, "MATRIX_M": m, "MATRIX_N": n, "MATRIX_K": k}
+    facts["LOCKSTEP"] = device.kind == "cpu"
     used = {name: value for name, value in facts.items() if name in shader.constant_ids}
     return Pipeline(shader, tuple((name, int(value)) for name, value in (used | constants).items()))
 
@@ -87,7 +95,9 @@ class Builder:
 
     def operand(self, rows: int, width: int) -> Tensor:
         """A temporary in the form that a product reads: f16 on matrix cores."""
-        return self.temporary(rows, width, 2 if self.target.tier == Tier.COOPMAT and rows > MATVEC_ROWS else 4)
+        return self.temporary(
+            rows, width, 2 if self.target.tier == Tier.COOPMAT and rows > self.target.matvec_rows else 4
+        )
 
     def add(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from vkalloc import Limits, align_up
@@ -10,11 +11,21 @@ from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.builder import Builder, make_pipeline
 from vkbackend.kernels.target import ceil_div, floor_power_of_two
 
-_BITS = {"f32": 32, "f16": 16, "q8_0": 8, "q4_0": 4}
+KVARN = "kvarn4"
+KVARN_HEAD_SIZES = (64, 128, 256, 512)
+RECORD_TOKENS = 128
+"""In a kvarn4 tile. See shaders/cache/kvarn.glsl."""
+_KVARN_IDS = (256, 257)
+_BITS = {"f32": 32, "f16": 16, "q8_0": 8, "q4_0": 4, KVARN: 4}
 
 
 def is_quantized(cache_type: str) -> bool:
     return _BITS[cache_type] < 16
+
+
+def records_end(position: int) -> int:
+    """The token at `position` reads a kvarn4 cache's keys below this from records."""
+    return (max((position + 1) // RECORD_TOKENS, 2) - 1) * RECORD_TOKENS
 
 
 class CacheFormat(NamedTuple):
@@ -25,15 +36,34 @@ class CacheFormat(NamedTuple):
     sliding: int = 0
     """How many keys a token sees, its own included; zero for all."""
     ring: int = 0
-    """The slots that a sliding layer's keys take in turn: enough for what a batch sees, and the batch."""
+    """The places that a sliding layer's keys, or kvarn4's exact ones, take in turn."""
 
-    def token_bytes(self, cache_type: str) -> int:
-        scales = 4 * ceil_div(self.head_size, 64) if is_quantized(cache_type) else 0
-        return align_up(self.kv_heads * (self.head_size * _BITS[cache_type] // 8 + scales), 16)
+    def for_batches(self, tokens: int) -> CacheFormat:
+        """With a ring that holds what a batch sees, and the batch."""
+        seen = 2 * RECORD_TOKENS if self.has_records else self.sliding
+        return self._replace(ring=align_up(seen + tokens, 64)) if seen else self
+
+    @property
+    def has_records(self) -> bool:
+        return KVARN in self.types
+
+    @property
+    def half_token_bytes(self) -> int:
+        return 2 * self.kv_heads * self.head_size
+
+    @property
+    def token_bytes(self) -> list[int]:
+        """Of the keys and of the values."""
+        size = self.head_size
+        if self.has_records:
+            spans, by_channel = ceil_div(size, 128), 2 * size // RECORD_TOKENS
+            return [self.kv_heads * (size // 2 + part) for part in (2 * spans + 2 * by_channel, 4 * spans + by_channel)]
+        heads = (size * _BITS[kind] // 8 + 4 * ceil_div(size, 64) * is_quantized(kind) for kind in self.types)
+        return [align_up(self.kv_heads * head, 16) for head in heads]
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(map(self.token_bytes, self.types))
+        return sum(self.token_bytes)
 
     @property
     def rotations(self) -> tuple[int, int]:
@@ -47,69 +77,123 @@ class CacheFormat(NamedTuple):
         return self._replace(types=(keys, values))
 
     def constants(self) -> dict[str, int]:
-        keys, values = (TENSOR_TYPES[kind.upper()].id for kind in self.types)
+        keys, values = _KVARN_IDS if self.has_records else (TENSOR_TYPES[kind.upper()].id for kind in self.types)
         return {"HEAD_SIZE": self.head_size, "KV_HEADS": self.kv_heads, "K_TYPE": keys, "V_TYPE": values}
 
-    def segment_tokens(self, limits: Limits, block_size: int) -> int:
-        widest = max(map(self.token_bytes, self.types))
-        limits.check_binding(widest, "one token of the cache")
-        return floor_power_of_two(min(limits.max_binding, block_size) // widest)
+    def segment_tokens(self, limits: Limits, block_size: int, slots: int = 1) -> int:
+        widest, least = slots * max(self.token_bytes), RECORD_TOKENS if self.has_records else 1
+        limits.check_binding(widest * least, "one tile of the cache" if self.has_records else "one token of the cache")
+        if self.has_records:
+            limits.check_binding(slots * (RECORD_TOKENS + self.ring) * self.half_token_bytes, "kvarn4's exact tokens")
+        return max(least, floor_power_of_two(min(limits.max_binding, block_size) // widest))
 
 
 class Segment(NamedTuple):
+    """The same positions of every slot, one slot's after another's."""
+
     start: int
+    end: int
     keys: Tensor
     values: Tensor
 
+    @classmethod
+    def new(cls, format: CacheFormat, start: int, end: int, slots: int) -> Segment:
+        keys, values = (Tensor.new(Role.CACHE, slots * (end - start), width, 1) for width in format.token_bytes)
+        return cls(start, end, keys, values)
+
     @property
-    def end(self) -> int:
-        return self.start + self.keys.rows
+    def sides(self) -> tuple[Tensor, Tensor]:
+        return self.keys, self.values
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
+    def parameters(self) -> dict[str, int]:
+        return {"segment_start": self.start, "segment_tokens": self.tokens}
 
 
 class LayerCache(NamedTuple):
     format: CacheFormat
     segments: list[Segment]
+    exact: Segment | None = None
+    """A kvarn4 cache's first tile and its tail."""
 
     @classmethod
-    def new(cls, format: CacheFormat, capacity: int, segment_tokens: int) -> LayerCache:
-        widths = [format.token_bytes(kind) for kind in format.types]
-        segments, capacity = [], min(capacity, format.ring or capacity)
-        for start in range(0, capacity, segment_tokens):
-            keys, values = (Tensor.new(Role.CACHE, min(segment_tokens, capacity - start), w, 1) for w in widths)
-            segments.append(Segment(start, keys, values))
-        return cls(format, segments)
+    def new(cls, format: CacheFormat, capacity: int, segment_tokens: int, slots: int = 1) -> LayerCache:
+        exact = None
+        if format.has_records:
+            exact, capacity = Segment.new(format.expanded, 0, RECORD_TOKENS + format.ring, slots), records_end(capacity)
+        elif format.sliding:
+            capacity = min(capacity, format.ring)
+        starts = range(0, capacity, segment_tokens)
+        return cls(format, [Segment.new(format, at, min(at + segment_tokens, capacity), slots) for at in starts], exact)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [side for segment in (*self.segments, self.exact) if segment for side in segment.sides]
+
+    @property
+    def rings(self) -> list[Segment]:
+        """Those that later tokens overwrite."""
+        return [self.exact] if self.exact else self.segments if self.format.sliding else []
+
+    def segments_among(self, positions: range) -> list[Segment]:
+        first = bisect_right(self.segments, positions.start, key=lambda segment: segment.end)
+        return self.segments[first : bisect_left(self.segments, positions.stop, key=lambda segment: segment.start)]
 
 
-def expand(g: Builder, format: CacheFormat, segment: Segment, keys: range, window: list[Tensor | None]) -> Segment:
-    """These keys of a segment as f16. `window` has scratch for each quantized side; the other is read in place."""
+def balance_tiles(g: Builder, cache: LayerCache) -> None:
+    """Writes the kvarn4 records of the tiles that this step moves out of the exact tail."""
+    assert cache.exact
+    format, shape = cache.format, g.shape
+    pipeline = make_pipeline(g.target, "cache_balance", RECORD_TOKENS, **format.constants(), EXACT_RING=format.ring)
+    tiles, spans = ceil_div(shape.lane_rows, RECORD_TOKENS), format.kv_heads * ceil_div(format.head_size, 128)
+    exact = {"exact_keys": cache.exact.keys, "exact_values": cache.exact.values}
+    for segment in cache.segments_among(range(shape.written.start - 2 * RECORD_TOKENS, shape.written.stop)):
+        g.add(
+            pipeline,
+            (tiles, spans, 2 * shape.lanes),
+            exact | {"keys": segment.keys, "values": segment.values},
+            segment.parameters(),
+            bytes=2 * shape.rows * format.half_token_bytes,
+        )
+
+
+def expand(g: Builder, format: CacheFormat, segment: Segment, keys: range, window: list[Tensor | None]) -> None:
+    """Writes these keys of a segment as f16. `window` has scratch for each quantized side."""
     threads, octets = g.target.threads(256), format.kv_heads * format.head_size // 8
     g.add(
         make_pipeline(g.target, "cache_expand", threads, **format.constants()),
         (ceil_div(len(keys) * octets, threads),),
         {"keys": segment.keys, "values": segment.values, "expanded_keys": window[0], "expanded_values": window[1]},
-        {"first_key": keys.start, "end_key": keys.stop, "segment_start": segment.start},
+        {"first_key": keys.start, "end_key": keys.stop, **segment.parameters()},
         bytes=len(keys) * (format.bytes_per_token + format.expanded.bytes_per_token),
     )
-    in_place = (side.slice(keys.start - segment.start, len(keys)) for side in (segment.keys, segment.values))
-    expanded_keys, expanded_values = (scratch or side for scratch, side in zip(window, in_place, strict=True))
-    return Segment(keys.start, expanded_keys, expanded_values)
 
 
-def fill_cache(g: Builder, cache: LayerCache, tokens: range) -> None:
-    for segment in cache.segments:
-        first, end = max(tokens.start, segment.start) - segment.start, min(tokens.stop, segment.end) - segment.start
-        if first < end:
-            for side, kind in zip((segment.keys, segment.values), cache.format.types, strict=True):
-                fill_noise(g, side, range(first, end), cache.format._replace(types=(kind, kind)))
+def fill_cache(g: Builder, cache: LayerCache, depth: int) -> None:
+    """Noise in every slot, at least up to `depth`."""
+    constants = cache.format.constants()
+    for segment in cache.segments_among(range(depth)):
+        rows = segment.keys.rows - max(0, segment.end - align_up(depth, RECORD_TOKENS if cache.exact else 1))
+        for side, kind in zip(segment.sides, ("K_TYPE", "V_TYPE"), strict=True):
+            _fill(g, side.slice(0, rows), constants | {"K_TYPE": constants[kind]})
+    for side in cache.exact.sides if cache.exact else ():
+        fill_noise(g, side, "f16")
 
 
-def fill_noise(g: Builder, tensor: Tensor, rows: range, format: CacheFormat | None = None) -> None:
-    """Values between -1 and 1, in the format's key type, or else as f32."""
-    threads, words = g.target.threads(256), tensor.row_bytes // 4
+def fill_noise(g: Builder, tensor: Tensor, kind: str = "f32") -> None:
+    """Floats between -1 and 1."""
+    _fill(g, tensor, CacheFormat(1, 8, (kind, kind)).constants())
+
+
+def _fill(g: Builder, tensor: Tensor, constants: dict[str, int]) -> None:
+    threads = g.target.threads(256)
     g.add(
-        make_pipeline(g.target, "cache_fill", threads, **(format or CacheFormat(1, 8, ("f32", "f32"))).constants()),
-        (ceil_div(len(rows) * words, threads),),
+        make_pipeline(g.target, "cache_fill", threads, **constants),
+        (ceil_div(tensor.size // 4, threads),),
         {"segment": tensor},
-        {"first_word": rows.start * words, "end_word": rows.stop * words, "seed": len(g.dispatches)},
-        bytes=len(rows) * tensor.row_bytes,
+        {"words": tensor.size // 4, "seed": len(g.dispatches)},
+        bytes=tensor.size,
     )

@@ -24,12 +24,19 @@ class DeltaNet(NamedTuple):
     norm: Norm
     history: Tensor
     state: Tensor
+    versions: int = 1
+    """The states that a slot keeps. Its history has as many rows, and three more."""
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.value_heads * self.size**2
 
 
 def delta_net(g: Builder, projected: Projection, layer: DeltaNet) -> Tensor:
     """`projected` holds the convolution's input, the gate, beta and alpha."""
     y = g.operand(projected.tensor.rows, layer.value_heads * layer.size)
     constants = {"SIZE": layer.size, "KEY_HEADS": layer.key_heads, "VALUE_HEADS": layer.value_heads}
+    constants |= {"VERSIONS": layer.versions, "SLOTS": layer.state.size > layer.versions * layer.state_bytes}
     parameters = {"stride": projected.tensor.width, "columns": projected.columns, "epsilon": layer.norm.epsilon}
     tensors = {
         "projected": projected.tensor,
@@ -40,13 +47,16 @@ def delta_net(g: Builder, projected: Projection, layer: DeltaNet) -> Tensor:
         "state": layer.state,
         "y": y,
     }
-    if y.rows > 1:
+    shape = g.shape
+    if shape.lane_rows > 1 and not shape.tentative:
         _batch(g, layer, constants, tensors, parameters)
         return y
+    constants |= {"TOKENS": shape.lane_rows, "PADDED": y.rows > 1, "HALF_OUTPUT": y.item_bytes == 2}
     threads = g.target.threads(g.target.tuning.delta_step_threads)
     while not fits(g.target, pipeline := make_pipeline(g.target, "delta_step", threads, **constants)) and threads > 128:
         threads //= 2
-    g.add(pipeline, (layer.value_heads,), tensors, parameters, bytes=2 * layer.state.size, flops=2 * layer.state.size)
+    moved, flops = (shape.lanes + y.rows) * layer.state_bytes, 2 * y.rows * layer.state_bytes
+    g.add(pipeline, (layer.value_heads, shape.lanes), tensors, parameters, bytes=moved, flops=flops)
     return y
 
 
@@ -68,7 +78,7 @@ def _batch(
         if (tile := tile // 2) == 0:
             break
     groups = (layer.size * lanes // threads, layer.value_heads)
-    g.add(scan, groups, tensors, parameters, bytes=mixed.size + results.size, flops=2 * y.rows * layer.state.size)
+    g.add(scan, groups, tensors, parameters, bytes=mixed.size + results.size, flops=2 * y.rows * layer.state_bytes)
 
     threads = target.threads(128)
     finish = make_pipeline(target, "delta_finish", threads, **constants, HALF_OUTPUT=y.item_bytes == 2)

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.builder import MATVEC_ROWS, Builder, make_pipeline
+from vkbackend.kernels.builder import Builder, make_pipeline
 from vkbackend.kernels.matmul import expert_tile_tokens
 from vkbackend.kernels.product import Projection, multiply
 from vkbackend.kernels.product_shape import Product, Routing
 from vkbackend.kernels.rows import Norm
-from vkbackend.kernels.target import ceil_div
+from vkbackend.kernels.target import DECODE_ROWS, ceil_div
 from vkbackend.kernels.weights import Matrix
 
 MOST_EXPERTS, MOST_USED = 1024, 64
@@ -36,7 +36,7 @@ def add_experts(
     g.add(route, (x.rows,), tensors, {"stride": router.tensor.width}, bytes=router.tensor.size)
 
     table, rows, tile = choices, choices.rows, 0
-    if x.rows > MATVEC_ROWS:
+    if x.rows > DECODE_ROWS:
         tile = expert_tile_tokens(target, choices.rows, experts.total)
         # At worst, every expert in use leaves all but one slot of its last tile empty.
         tiles = (choices.rows + min(experts.total, choices.rows) * (tile - 1)) // tile

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from vkbackend.device.capabilities import Tier
 from vkbackend.formats.tensor_types import FLOAT_TYPES
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.builder import MATVEC_ROWS, Builder
+from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.matmul import matmul
 from vkbackend.kernels.matvec import matvec
+from vkbackend.kernels.matvec_coop import MOST_TOKENS, matvec_coop
 from vkbackend.kernels.product_shape import Product
 from vkbackend.kernels.rotation import Rotation, rotate
 from vkbackend.kernels.rows import Norm, as_operand, rms_norm
@@ -31,14 +33,14 @@ def project(g: Builder, x: Tensor, *matrices: Matrix, norm: Norm | None = None) 
         placed = [
             (matrix, column) for matrix, column in zip(matrices, columns, strict=True) if matrix.rotation == rotation
         ]
-        products = _side_by_side(x, placed, add=False)
+        products = _side_by_side(g, x, placed, add=False)
         multiply(g, x, y, products, norm, rotation, fills_y=len(products) == 1 and len(placed) == len(matrices))
     return Projection(y, tuple(columns))
 
 
 def add_linear(g: Builder, residual: Tensor, x: Tensor, matrix: Matrix) -> None:
     """residual += x Wᵀ"""
-    products = _side_by_side(x, [(matrix, 0)], add=True)
+    products = _side_by_side(g, x, [(matrix, 0)], add=True)
     multiply(g, x, residual, products, None, matrix.rotation, fills_y=len(products) == 1)
 
 
@@ -64,21 +66,24 @@ def multiply(
     if rotation:
         x, norm = rotate(g, x, rotation, norm), None
     routing = products[0].routing
-    batched = routing.tile_tokens if routing else x.rows > MATVEC_ROWS
+    batched = routing.tile_tokens if routing else x.rows > g.target.matvec_rows
     if not batched:
         for product in products:
             matvec(g, x, y, product, norm)
     else:
         x = rms_norm(g, x, norm) if norm else as_operand(g, x)
         for product in products:
-            matmul(g, x, y, product, may_split=fills_y)
+            if g.target.tier == Tier.COOPMAT and not routing and x.rows <= MOST_TOKENS:
+                matvec_coop(g, x, y, product)
+            else:
+                matmul(g, x, y, product, may_split=fills_y)
 
 
-def _side_by_side(x: Tensor, placed: Sequence[tuple[Matrix, int]], *, add: bool) -> list[Product]:
+def _side_by_side(g: Builder, x: Tensor, placed: Sequence[tuple[Matrix, int]], *, add: bool) -> list[Product]:
     # Beside floats, quantized weights would lose the integer path for a few tokens.
     kinds: dict[bool, list[tuple[Part, int]]] = {}
     for matrix, column in placed:
-        apart = x.rows <= MATVEC_ROWS and matrix.parts[0].type.name in FLOAT_TYPES
+        apart = x.rows <= g.target.matvec_rows and matrix.parts[0].type.name in FLOAT_TYPES
         kinds.setdefault(apart, []).extend((part, column + part.rows.start) for part in matrix.parts)
     products = []
     for members in kinds.values():

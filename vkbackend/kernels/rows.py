@@ -28,7 +28,7 @@ def copy(g: Builder, source: Tensor, target: Tensor, size: int, source_start: in
 
 def output_rows(g: Builder, x: Tensor) -> Tensor:
     """The rows whose output is wanted. Once the last cache is written, the others can be dropped."""
-    if g.shape.every_row or x.rows == 1:
+    if g.shape.every_row or x.rows == g.shape.lanes:
         return x
     last, threads = g.temporary(1, x.width), g.target.threads(256)
     g.add(
@@ -41,8 +41,9 @@ def output_rows(g: Builder, x: Tensor) -> Tensor:
     return last
 
 
-def rms_norm(g: Builder, x: Tensor, norm: Norm) -> Tensor:
-    y = g.operand(x.rows, x.width)
+def rms_norm(g: Builder, x: Tensor, norm: Norm, y: Tensor | None = None) -> Tensor:
+    """By default into an operand."""
+    y = y or g.operand(x.rows, x.width)
     _normalise(g, x, norm, {"y": y}, HALF_OUTPUT=y.item_bytes == 2)
     return y
 

@@ -1,4 +1,4 @@
-"""Choosing the next token on the device. See shaders/sample_pick.comp."""
+"""Choosing tokens on the device, one for each row of logits. See shaders/sample_pick.comp."""
 
 from vkalloc import align_up
 from vkbackend.graph.tensor import Tensor
@@ -7,22 +7,41 @@ from vkbackend.kernels.target import ceil_div
 
 NOT_FINITE = 0xFFFFFFFF
 """The result when a logit is infinite or NaN."""
+DOUBTFUL = 0x40000000
+"""Added to a draft that is less likely than was asked for."""
 _MOST_CHUNKS = 2048
+
+
+def constrain(g: Builder, logits: Tensor, vocabulary: int, masks: Tensor, reported: Tensor) -> None:
+    threads = g.target.threads(256)
+    g.add(
+        make_pipeline(g.target, "constrain", threads),
+        (ceil_div(vocabulary, threads), logits.rows),
+        {"logits": logits, "masks": masks, "reported": reported},
+        {"vocabulary": vocabulary, "stride": logits.width},
+        bytes=2 * logits.size,
+    )
 
 
 def penalize(g: Builder, logits: Tensor, longest_window: int) -> None:
     threads = g.target.threads(128)
-    pipeline = make_pipeline(g.target, "penalize", threads)
-    g.add(pipeline, (ceil_div(longest_window, threads),), {"logits": logits}, {}, bytes=4 * longest_window)
+    pipeline = make_pipeline(g.target, "penalize", threads, TENTATIVE=g.shape.tentative)
+    groups = ceil_div(longest_window, threads), logits.rows
+    g.add(pipeline, groups, {"logits": logits}, _layout(g, logits), bytes=4 * longest_window)
 
 
-def sample(g: Builder, logits: Tensor, vocabulary: int, results: Tensor) -> None:
-    """Writes the token to `results`, a ring by position, and makes the step buffer describe the step after."""
+def sample(g: Builder, logits: Tensor, vocabulary: int, results: Tensor, *, draft: bool = False) -> None:
+    """`results` has a ring by position for each lane. Unless the step is tentative, its buffer then holds the next."""
     chunk = align_up(ceil_div(vocabulary, _MOST_CHUNKS), 64)
     constants, threads = {"VOCABULARY": vocabulary, "CHUNK": chunk}, g.target.threads(256)
-    peaks = g.temporary(1, ceil_div(vocabulary, chunk))
+    peaks = g.temporary(logits.rows, ceil_div(vocabulary, chunk))
     tensors = {"logits": logits, "peaks": peaks, "step_state": g.step_state, "results": results}
     find_peaks = make_pipeline(g.target, "sample_peaks", threads, **constants)
-    g.add(find_peaks, (ceil_div(16 * peaks.width, threads),), tensors, {}, bytes=logits.size)
-    pick = make_pipeline(g.target, "sample_pick", threads, **constants)
-    g.add(pick, (1,), tensors, {"result_mask": results.width - 1}, bytes=peaks.size)
+    groups = ceil_div(16 * peaks.width, threads), logits.rows
+    g.add(find_peaks, groups, tensors, {"stride": logits.width}, bytes=logits.size)
+    pick = make_pipeline(g.target, "sample_pick", threads, **constants, TENTATIVE=g.shape.tentative, DRAFT=draft)
+    g.add(pick, (1, logits.rows), tensors, _layout(g, logits) | {"result_ring": results.width}, bytes=peaks.size)
+
+
+def _layout(g: Builder, logits: Tensor) -> dict[str, int]:
+    return {"stride": logits.width, "lane_rows": logits.rows // g.shape.lanes}

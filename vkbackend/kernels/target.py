@@ -7,6 +7,9 @@ from vkalloc import Limits
 from vkbackend.device.capabilities import Capabilities, Tier
 from vkbackend.kernels.tuning import Tuning
 
+DECODE_ROWS = 8
+"""Up to this many rows, reading the weights or the cache is the whole cost of a kernel."""
+
 # What one core of a slow card sustains, each second.
 _CORE_BYTES, _CORE_FLOPS, _CORE_MATRIX_FLOPS = 4e9, 25e9, 400e9
 
@@ -30,6 +33,11 @@ class Target:
     @cached_property
     def subgroup(self) -> int:
         return self.capabilities.subgroup_size if self.tier >= Tier.SUBGROUP else 1
+
+    @property
+    def matvec_rows(self) -> int:
+        """The most tokens that a product takes as f32, a row of weights at a time."""
+        return self.tuning.handful_least_tokens - 1 if self.tier == Tier.COOPMAT else DECODE_ROWS
 
     @property
     def warm_up_seconds(self) -> float:

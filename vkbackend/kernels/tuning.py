@@ -16,6 +16,13 @@ class Tuning:
     matvec_run: int = _one_of(2, 1, 4)
     """Units of a row that a thread loads at once."""
 
+    handful_least_tokens: int = _one_of(2, 3, 5, 9)
+    """From this many tokens, a product runs on matrix cores if there are any."""
+    handful_run: int = _one_of(2, 1, 4)
+    handful_subgroups_per_core: int = _one_of(32, 16, 64)
+    handful_groups_per_core: int = _one_of(2, 0, 1, 4)
+    """With fewer workgroups than this, each takes fewer rows."""
+
     matmul_subgroups: int = _one_of(4, 8)
     matmul_tokens: int = _one_of(128, 64)
     matmul_rows: int = _one_of(128, 64)

@@ -84,7 +84,7 @@ def embed(g: Builder, matrix: Matrix, scale: float = 1.0) -> Tensor:
             make_pipeline(g.target, "embed", threads, UNITS=units, TYPE0=part.type.id),
             (ceil_div(units, threads), y.rows),
             {"w0": part.tensor, "codebook": part.codebook, "y": y},
-            {"first_row": part.rows.start, "rows": len(part.rows), "scale": scale},
+            {"first_row": part.rows.start, "rows": len(part.rows), "lane_rows": g.shape.lane_rows, "scale": scale},
             bytes=y.size,
         )
     return rotate(g, y, matrix.rotation, inverse=True) if matrix.rotation else y

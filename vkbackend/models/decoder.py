@@ -1,6 +1,7 @@
 """The skeleton that every architecture fills: an embedding, blocks on a residual stream, and the output."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder
@@ -14,7 +15,15 @@ Layer = Callable[[Builder, Tensor], None]
 Block = tuple[Layer, Layer]
 
 
+class Drafting(Protocol):
+    def follow(self, g: Builder, hidden: Tensor) -> None: ...
+
+    def logits(self, g: Builder) -> Tensor: ...
+
+
 class Decoder:
+    draft_head: Drafting | None = None
+
     def __init__(self, store: Inventory, blocks: Sequence[Block], embedding_scale: float = 1.0) -> None:
         """Each block is a layer that mixes tokens, then one that works on each alone."""
         embedding = store.tensors.get("token_embd.weight")
@@ -35,9 +44,12 @@ class Decoder:
         x, blocks = self.embed(g), blocks or self.blocks
         for index, (mix, feed_forward) in enumerate(blocks, 1):
             mix(g, x)
-            if index == len(blocks):
+            if index == len(blocks) and not self.draft_head:
                 x = output_rows(g, x)
             feed_forward(g, x)
+        if self.draft_head:
+            self.draft_head.follow(g, x)
+            return output_rows(g, x)
         return x
 
     def logits(self, g: Builder, hidden: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile, TensorInfo
 from vkbackend.formats.tensor_types import FLOAT_TYPES, TensorType
 from vkbackend.graph.tensor import Buffer, Role, Tensor
-from vkbackend.kernels.cache import CacheFormat, LayerCache
+from vkbackend.kernels.cache import KVARN, CacheFormat, LayerCache
 from vkbackend.kernels.codebooks import CODEBOOK_TYPES, CODEBOOK_WORDS, codebook_words
 from vkbackend.kernels.rotation import Rotation
 from vkbackend.kernels.rows import Norm
@@ -40,6 +40,27 @@ class ContextOptions(NamedTuple):
     rope_freq_base: float | None = None
     yarn_orig_ctx: int | None = None
     batch_tokens: int = 1
+    slots: int = 1
+    """Sequences, each of this capacity."""
+    drafts: int = 0
+    """The most that a step verifies."""
+    draft_head: bool = False
+
+    @property
+    def versions(self) -> int:
+        return 1 + self.drafts
+
+
+class Forgetful(NamedTuple):
+    """What later tokens overwrite, so that going back to an earlier position needs a copy of it."""
+
+    tensor: Tensor
+    size: int
+    """Of what one slot needs at one position."""
+    versions: int = 1
+
+    def start(self, slot: int, position: int) -> int:
+        return (slot * self.versions + position % self.versions) * self.size
 
 
 class Inventory:
@@ -52,17 +73,12 @@ class Inventory:
         self.tables: list[tuple[Tensor, Callable[[GGUFFile], NDArray[Any]]]] = []
         self.caches: list[LayerCache] = []
         self.states: list[Tensor] = []
+        self.forgetful: list[Forgetful] = []
         self.segment_tokens = ceil_power_of_two(context.capacity)
         """The least of any cache's, which divides all the others."""
         self.rotations = Rotations(numbers)
         self._signs: dict[int, Tensor] = {}
         self._unused = set(tensors)
-
-    @property
-    def forgetful(self) -> list[Tensor]:
-        """What later tokens overwrite, so that going back to an earlier position needs a copy of it."""
-        rings = (segment for cache in self.caches if cache.format.sliding for segment in cache.segments)
-        return [*self.states, *(side for segment in rings for side in (segment.keys, segment.values))]
 
     def info(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> TensorInfo:
         if name not in self.tensors:
@@ -137,21 +153,28 @@ class Inventory:
         return Norm(self.floats(self.info(name, width)), self.numbers.number("attention.layer_norm_rms_epsilon"))
 
     def cache(self, kv_heads: int, head_size: int, sliding: int = 0) -> LayerCache:
-        format, capacity = CacheFormat(kv_heads, head_size, self.context.cache_types), self.context.capacity
-        if 0 < sliding < capacity:
+        context, format = self.context, CacheFormat(kv_heads, head_size, self.context.cache_types)
+        if sliding and KVARN in format.types:  # a window holds only the newest tokens, which stay exact
+            format = format.expanded
+        if 0 < sliding < context.capacity:
             self.numbers.require(sliding <= _LONGEST_WINDOW, f"a sliding window of {sliding} tokens")
-            format = format._replace(sliding=sliding, ring=align_up(sliding + self.context.batch_tokens, 64))
-        segment_tokens = format.segment_tokens(self._limits, self.context.block_size)
+            format = format._replace(sliding=sliding)
+        format = format.for_batches(max(context.batch_tokens, context.versions))
+        segment_tokens = format.segment_tokens(self._limits, context.block_size, context.slots)
         self.segment_tokens = min(self.segment_tokens, segment_tokens)
-        cache = LayerCache.new(format, capacity, segment_tokens)
+        cache = LayerCache.new(format, context.capacity, segment_tokens, context.slots)
         self.caches.append(cache)
-        self.buffers += [side.buffer for segment in cache.segments for side in (segment.keys, segment.values)]
+        self.buffers += [tensor.buffer for tensor in cache.tensors]
+        self.forgetful += [Forgetful(side, side.size // context.slots) for ring in cache.rings for side in ring.sides]
         return cache
 
-    def state(self, rows: int, width: int) -> Tensor:
-        """Recurrent state in f32."""
-        self.states.append(self._keep(Tensor.new(Role.CACHE, rows, width)))
-        return self.states[-1]
+    def state(self, rows: int, width: int, *, versioned: bool = False) -> Tensor:
+        """Recurrent state in f32 for each slot; if `versioned`, for each position that a step may go back to."""
+        versions = self.context.versions if versioned else 1
+        tensor = self._keep(Tensor.new(Role.CACHE, self.context.slots * versions * rows, width))
+        self.states.append(tensor)
+        self.forgetful.append(Forgetful(tensor, rows * tensor.row_bytes, versions))
+        return tensor
 
     @cached_property
     def _codebook(self) -> Tensor:

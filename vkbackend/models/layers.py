@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from vkbackend.errors import Error
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.attention import Attention, Rope, attention
+from vkbackend.kernels.attention import Attention, Rope, attention, write_inputs
 from vkbackend.kernels.builder import Builder
-from vkbackend.kernels.cache import LayerCache, is_quantized
+from vkbackend.kernels.cache import KVARN, KVARN_HEAD_SIZES, LayerCache, is_quantized
 from vkbackend.kernels.product import Projection, add_linear, project, swiglu
 from vkbackend.kernels.rows import Norm, add_bias, add_normalised
 from vkbackend.kernels.weights import ROW_MULTIPLE, Matrix
@@ -25,6 +25,9 @@ def head_size(store: Inventory, key_suffix: str = "") -> int:
     for flag, kind in zip(("-ctk", "-ctv"), store.context.cache_types, strict=True):
         if is_quantized(kind) and size % 32:
             raise Error(f"{flag} {kind} needs a head size that is a multiple of 32, not {size}; use {flag} f16")
+    if KVARN in store.context.cache_types and size not in KVARN_HEAD_SIZES:
+        other = "f16" if size % 32 else "q4_0"
+        raise Error(f"{KVARN} needs a head size of 64, 128, 256 or 512, not {size}; use -ctk {other} -ctv {other}")
     return size
 
 
@@ -96,10 +99,16 @@ class SelfAttention:
         )
 
     def __call__(self, g: Builder, x: Tensor) -> None:
+        self.output.add(g, x, attention(g, self._project(g, x), self.heads))
+
+    def fill_cache(self, g: Builder, x: Tensor) -> None:
+        write_inputs(g, self._project(g, x), self.heads)
+
+    def _project(self, g: Builder, x: Tensor) -> Projection:
         qkv = project_parts(g, x, self.inputs, self.attn_norm)
         tensor = add_bias(g, qkv.tensor, self.bias) if self.bias else qkv.tensor
         columns = (*qkv.columns, qkv.columns[-1], qkv.columns[-1])[:3]
-        self.output.add(g, x, attention(g, qkv._replace(tensor=tensor, columns=columns), self.heads))
+        return Projection(tensor, columns)
 
 
 class FeedForward:

@@ -8,6 +8,7 @@ from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.delta import CONVOLUTION_TAPS, HEAD_SIZES, DeltaNet, delta_net
 from vkbackend.kernels.product import add_linear
 from vkbackend.models.decoder import Block, Decoder, Layer
+from vkbackend.models.draft_head import DraftHead
 from vkbackend.models.inventory import Inventory
 from vkbackend.models.layers import AttentionStyle, FeedForward, SelfAttention, head_size, project_parts
 from vkbackend.models.mixture import Mixture
@@ -28,14 +29,19 @@ def _hybrid(store: Inventory, feed_forward: Callable[[Inventory, int, str], Laye
     interval, count = numbers.count("full_attention_interval", 4), numbers.count("block_count")
     # A draft head comes last, and the trunk skips it.
     trunk = count - numbers.count("nextn_predict_layers", 0, least=0, most=min(count - 1, 16))
-    store.ignore(*(f"blk.{index}." for index in range(trunk, count)))
+    drafts = store.context.draft_head and trunk < count
+    store.ignore(*(f"blk.{index}." for index in range(trunk + drafts, count)))
     blocks: list[Block] = []
     for index in range(trunk):
         usual = int((index + 1) % interval != 0)
         recurs = numbers.count("attention.recurrent_layers", usual, least=0, most=1, layer=index)
         mix = GatedDeltaNet(store, f"blk.{index}") if recurs else SelfAttention(store, index, style)
         blocks.append((mix, feed_forward(store, index, "post_attention_norm")))
-    return Decoder(store, blocks)
+    model = Decoder(store, blocks)
+    if drafts:
+        rest = feed_forward(store, trunk, "post_attention_norm")
+        model.draft_head = DraftHead(store, model, trunk, SelfAttention(store, trunk, style), rest)
+    return model
 
 
 class GatedDeltaNet:
@@ -62,8 +68,9 @@ class GatedDeltaNet:
             taps=store.floats(store.info(f"{block}.ssm_conv1d.weight", channels, CONVOLUTION_TAPS)),
             rates=store.floats(*(store.info(f"{block}.{name}", value_heads) for name in ("ssm_a", "ssm_dt.bias"))),
             norm=store.norm(f"{block}.ssm_norm.weight", size),
-            history=store.state(CONVOLUTION_TAPS, channels),
-            state=store.state(values, size),
+            history=store.state(CONVOLUTION_TAPS + store.context.drafts, channels),
+            state=store.state(values, size, versioned=True),
+            versions=store.context.versions,
         )
 
     def __call__(self, g: Builder, x: Tensor) -> None:

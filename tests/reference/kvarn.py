@@ -1,0 +1,63 @@
+"""The kvarn4 cache in float64."""
+
+import numpy as np
+
+from tests.reference import ops
+
+TILE = 128
+
+
+def balance(tile):
+    """The row and column scales that make the deviations of `tile` most even."""
+
+    def deviations(rows, columns, axis):
+        return np.clip((tile / rows / columns).std(axis, ddof=1, keepdims=True), 1e-3, 1e3)
+
+    def imbalance(scales):
+        return sum(each.max() / each.min() for each in (deviations(*scales, 0), deviations(*scales, 1)))
+
+    rounds = [(np.ones((len(tile), 1)), np.ones((1, tile.shape[1])))]
+    for _ in range(16):
+        rows, columns = rounds[-1]
+        columns = np.clip(columns * deviations(rows, columns, 0), np.exp(-0.3), np.exp(10))
+        rounds.append((np.clip(rows * deviations(rows, columns, 1), np.exp(-0.3), np.exp(10)), columns))
+    return min(rounds, key=imbalance)
+
+
+def tile_round_trip(tile):
+    rows, columns = balance(tile)
+    balanced = tile / rows / columns
+    least = balanced.min(1, keepdims=True)
+    step = (balanced.max(1, keepdims=True) - least) / 15
+    codes = np.round((balanced - least) / np.where(step > 0, step, np.inf))
+    return (codes * _halves(rows * step) + _halves(rows * least)) * _halves(columns)
+
+
+def round_trip(x, *, keys):
+    """What records give back for x[tokens, heads, size], which is already rotated. A last part tile is left alone."""
+    out = _halves(x)
+    for first, head, channel in np.ndindex(len(x) // TILE, x.shape[1], -(-x.shape[2] // TILE)):
+        tile = out[first * TILE :][:TILE, head, channel * TILE :][:, :TILE]
+        tile[:] = tile_round_trip(tile.T).T if keys else tile_round_trip(tile)
+    return out
+
+
+def attention_with_exact_tokens(q, exact, rounded, first_position, scale):
+    """Each query sees the first tile and the newest 128 to 255 tokens in `exact`, and the rest in `rounded` (K, V)."""
+    ends = np.maximum((first_position + np.arange(len(q)) + 1) // TILE - 1, 1) * TILE
+    out = np.empty(np.shape(q))
+    for end in np.unique(ends):
+        k, v = (np.concatenate([a[:TILE], b[TILE:end], a[end:]]) for a, b in zip(exact, rounded, strict=True))
+        rows = np.flatnonzero(ends == end)
+        out[rows] = ops.attention(q[rows], k, v, first_position + rows[0], scale)
+    return out
+
+
+def cached_attention(q, k, v, first_position, scale):
+    q, k, v = ops.hadamard(q, q.shape[-1]), ops.hadamard(k, k.shape[-1]), ops.hadamard(v, 64)
+    rounded = round_trip(k, keys=True), round_trip(v, keys=False)
+    return ops.hadamard(attention_with_exact_tokens(q, (_halves(k), _halves(v)), rounded, first_position, scale), 64)
+
+
+def _halves(x):
+    return np.asarray(x).astype(np.float16).astype(np.float64)
