@@ -59,7 +59,7 @@ def tokenizing(metadata: dict[str, Any]) -> Iterator[tuple[str, Callable[[int], 
 
 
 def planning_and_loading(folder: Path) -> Iterator[tuple[str, Callable[[int], Job]]]:
-    def model(shape: str, header_only: bool, **changes: int) -> Path:
+    def model(shape: str, header_only: bool, **changes: Any) -> Path:
         path = folder / f"{shape}-{'-'.join(map(str, changes.values()))}.gguf"
         shape_model.write(replace(SHAPES[shape], **changes), path, header_only=header_only)
         return path

@@ -48,11 +48,13 @@ class Hyperparameters:
     def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
         self.path, self.metadata = path, metadata
         self.architecture = str(metadata.get("general.architecture", "unnamed"))
-        self._read: set[str] = set()
+        self._read: dict[str, Any] = {}
+        """Kept, as every layer asks again, and an array may be long."""
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        return _plain(self.metadata.get(f"{self.architecture}.{key}", default))
+        if key not in self._read:
+            self._read[key] = _plain(self.metadata.get(f"{self.architecture}.{key}"))
+        return default if self._read[key] is None else self._read[key]
 
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1, layer: int = 0
@@ -79,7 +81,7 @@ class Hyperparameters:
             raise self.error(f"has {what}, which is not supported; use another model")
 
     def require_all_honoured(self, context: int) -> None:
-        for key in sorted(_NEUTRAL_VALUES.keys() - self._read):
+        for key in sorted(_NEUTRAL_VALUES.keys() - self._read.keys()):
             value = self.get(key, _NEUTRAL_VALUES[key][0])
             if key == "attention.sliding_window" and type(value) is int and value >= context:
                 continue
