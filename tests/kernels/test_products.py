@@ -9,7 +9,7 @@ from tests.support.variants import builds_of, skip_on_software, slow_except
 from vkbackend.kernels.product import project
 from vkbackend.kernels.weights import WEIGHT_TYPES
 
-FEW_TOKENS = [*builds_of("matvec."), "integer"]
+FEW_TOKENS = [*builds_of("matvec"), "integer"]
 BATCH = builds_of("matmul")
 # Up to four matrices share a pipeline, so these cover every type in a few.
 TYPE_GROUPS = ["Q4_K+Q6_K+Q5_K", "Q4_0+Q5_0+Q8_0", "F32+F16+BF16"]
@@ -67,17 +67,25 @@ def test_a_few_tokens_at_once(rig_for, route, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["coopmat"])
+@pytest.mark.parametrize("route", ["coopmat", "coopmat2"])
 @pytest.mark.parametrize("cores", [1, 132])
 @pytest.mark.parametrize("tokens", [2, 3, 8, 16])
 def test_a_handful_of_tokens_on_matrix_cores(rig_for, route, tokens, cores):
-    if (tokens, cores) not in ((3, 1), (16, 132)):
+    if (route, tokens, cores) not in (("coopmat", 3, 1), ("coopmat", 16, 132)):
         skip_on_software()
     rig = rig_for(route, core_count=cores)
-    check_projection(rig, route, tokens, 2304, [(131, "Q4_K"), (1, "Q6_K"), (47, "F16")][: 1 + tokens % 3 * 2])
+    check_projection(rig, route, tokens, 2304, [(131, "Q4_K"), (1, "Q6_K"), (47, "F16" if tokens == 2 else "Q8_0")])
     check_swiglu(rig, route, tokens, 768, 150, "Q5_K", "IQ4_XS" if tokens == 8 else "Q4_K")
     check_add(rig, route, tokens, 352, 144, "Q5_0")
-    assert len(rig.ran("matvec_coop")) == 3
+    assert len(rig.ran("handful")) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("types", [*TYPE_GROUPS[1:], *RARER_GROUPS])
+@pytest.mark.parametrize("route", ["coopmat", "coopmat2"])
+def test_a_handful_of_tokens_in_the_other_types(rig_for, route, types):
+    skip_on_software()
+    check_projection(rig_for(route), route, 5, 768, zip((131, 47, 1, 20), types.split("+"), strict=False))
 
 
 @pytest.mark.slow

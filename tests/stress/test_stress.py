@@ -78,10 +78,21 @@ def test_a_segment_that_ignores_the_limits_fails(monkeypatch):
 
 @pytest.mark.slow
 def test_a_key_lost_at_the_end_of_each_range_fails(monkeypatch, capsys):
-    whole = attention._ranges
-    monkeypatch.setattr(attention, "_ranges", lambda *given: ((source, keys[:-1]) for source, keys in whole(*given)))
+    whole = attention._readings
+    monkeypatch.setattr(
+        attention, "_readings", lambda *given: (r._replace(keys=r.keys[:-1] or r.keys) for r in whole(*given))
+    )
     assert main(["stress", *FLAGS]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_kvarn4_finds_its_needles_and_misses_them_without_records(monkeypatch):
+    changes = {"cache_type_k": "kvarn4", "cache_type_v": "kvarn4", "kernels": "baseline", "ctx_size": 2500}
+    report = small_stress(**changes)
+    assert report["passed"] and report["routes"]["scratch"] > 10
+    monkeypatch.setattr(attention, "records_end", lambda _: 0)
+    assert not small_stress(**changes | {"ctx_size": 1100})["passed"]
 
 
 @pytest.mark.slow

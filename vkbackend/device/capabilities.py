@@ -65,6 +65,8 @@ class Capabilities:
     """M, N and K of the cooperative matrix product with f16 inputs and f32 sums."""
     has_matrix_conversions: bool = False
     """VK_NV_cooperative_matrix2 turns a product into an operand without a trip through shared memory."""
+    has_known_matrix_layout: bool = False
+    """NVIDIA documents which elements of its 16 × 8 × 16 product each thread holds."""
     timestamp_period_ns: float = 0.0
     runtime: str = "vulkan"
     """What drives the device, which the limits and tiers here take into account."""

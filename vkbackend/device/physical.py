@@ -196,7 +196,8 @@ class PhysicalDevice:
             and self._features(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()).cooperativeMatrix
             and has12.vulkanMemoryModelDeviceScope
         )
-        shape = self._matrix_shape() if has_matrices else None
+        shapes = self._matrix_shapes() if has_matrices else []
+        shape = max((each for each in shapes if set(each) <= {8, 16}), default=None)
         # Lavapipe offers its 8x8 matrices on wider vectors too, and then crashes while compiling any use of them.
         if shape and device.kind == "cpu" and shape[1] != subgroups.subgroupSize:
             shape = None
@@ -214,9 +215,10 @@ class PhysicalDevice:
             fast_integer_dot=bool(v13.integerDotProduct4x8BitPackedSignedAccelerated),
             matrix_shape=shape,
             has_matrix_conversions=bool(conversions.conversions),
+            has_known_matrix_layout=device.identity.startswith("10de-") and (16, 8, 16) in shapes,
         )
 
-    def _matrix_shape(self) -> tuple[int, int, int] | None:
+    def _matrix_shapes(self) -> list[tuple[int, int, int]]:
         vk, name = self._vk, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance(), name.encode()))
         count = vk.ffi.new("uint32_t*")
@@ -225,10 +227,9 @@ class PhysicalDevice:
         offers = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
         query(self._handle, count, offers)
         f16, f32 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-        shapes = [
+        return [
             (offer.MSize, offer.NSize, offer.KSize)
             for offer in offers
             if (offer.AType, offer.BType, offer.CType, offer.ResultType) == (f16, f16, f32, f32)
             and offer.scope == vk.VK_SCOPE_SUBGROUP_KHR
         ]
-        return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)

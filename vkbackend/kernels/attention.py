@@ -149,7 +149,8 @@ def _readings(g: Builder, cache: LayerCache, route: Route) -> Iterator[_Reading]
         keys = range(min(exact.end, 3 * RECORD_TOKENS + g.shape.lane_rows))
         sides = [(side, 0, exact.tokens) for side in exact.sides]
         yield _Reading(keys, sides, route.exact_passes, format.expanded.bytes_per_token)
-        first, end = RECORD_TOKENS, records_end(end - 1)
+        # Never empty, so that a shallow step needs the same scratch as a deep one.
+        first, end = RECORD_TOKENS, max(records_end(end - 1), 2 * RECORD_TOKENS)
     window_keys = min(route.window, align_up(cache.segments[0].end, WINDOW_MULTIPLE))
     window = [
         g.temporary(window_keys, format.half_token_bytes, 1) if route.window and is_quantized(kind) else None

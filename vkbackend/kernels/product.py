@@ -8,9 +8,9 @@ from vkbackend.device.capabilities import Tier
 from vkbackend.formats.tensor_types import FLOAT_TYPES
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder
+from vkbackend.kernels.handful import MOST_TOKENS, handful
 from vkbackend.kernels.matmul import matmul
 from vkbackend.kernels.matvec import matvec
-from vkbackend.kernels.matvec_coop import MOST_TOKENS, matvec_coop
 from vkbackend.kernels.product_shape import Product
 from vkbackend.kernels.rotation import Rotation, rotate
 from vkbackend.kernels.rows import Norm, as_operand, rms_norm
@@ -74,7 +74,7 @@ def multiply(
         x = rms_norm(g, x, norm) if norm else as_operand(g, x)
         for product in products:
             if g.target.tier == Tier.COOPMAT and not routing and x.rows <= MOST_TOKENS:
-                matvec_coop(g, x, y, product)
+                handful(g, x, y, product)
             else:
                 matmul(g, x, y, product, may_split=fills_y)
 

@@ -74,7 +74,9 @@ def soft_cap(g: Builder, x: Tensor, cap: float) -> Tensor:
 
 
 def _normalise(g: Builder, x: Tensor, norm: Norm, tensors: dict[str, Tensor | None], **constants: int) -> None:
-    threads = g.target.threads(min(256, ceil_power_of_two(x.width // 8)))
+    threads = g.target.threads(
+        min(1024 if x.rows < g.target.capabilities.cores else 256, ceil_power_of_two(x.width // 8))
+    )
     g.add(
         make_pipeline(g.target, "rms_norm", threads, **constants),
         (x.rows,),

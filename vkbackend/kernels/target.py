@@ -49,6 +49,11 @@ class Target:
         most = min(self.limits.max_compute_work_group_invocations, 32 * self.subgroup if self.subgroup > 1 else 128)
         return max(self.subgroup, min(wanted, floor_power_of_two(most)))
 
+    def share_of_cores(self, groups: int) -> float:
+        """How busy equal workgroups keep the cores, until the one with the most is done."""
+        cores = self.capabilities.cores
+        return groups / (ceil_div(groups, cores) * cores)
+
     def load(self, bytes: int, flops: int, *, on_matrix_cores: bool) -> float:
         """Estimated time as a share of a submission."""
         core_seconds = bytes / _CORE_BYTES + flops / (_CORE_MATRIX_FLOPS if on_matrix_cores else _CORE_FLOPS)

@@ -18,10 +18,9 @@ class Tuning:
 
     handful_least_tokens: int = _one_of(2, 3, 5, 9)
     """From this many tokens, a product runs on matrix cores if there are any."""
-    handful_run: int = _one_of(2, 1, 4)
-    handful_subgroups_per_core: int = _one_of(32, 16, 64)
-    handful_groups_per_core: int = _one_of(2, 0, 1, 4)
-    """With fewer workgroups than this, each takes fewer rows."""
+    handful_subgroups_per_core: int = _one_of(24, 16, 32, 48)
+    handful_least_percent: int = _one_of(80, 0, 90, 101)
+    """Workgroups that would keep less of the cores busy take fewer rows."""
 
     matmul_subgroups: int = _one_of(4, 8)
     matmul_tokens: int = _one_of(128, 64)
