@@ -44,11 +44,12 @@ def run(args: argparse.Namespace) -> None:
         plan = make_plan(file, settings)
         tokenizer = Tokenizer(plan.metadata)
         template = ChatTemplate(plan.metadata, tokenizer)
+        constraint = generating.constraints(args, tokenizer, plan)
 
         def prepare(text: str) -> Job:
             messages = [*history, {"role": "user", "content": text}]
             job = reply_job(template, tokenizer, plan, messages, sampling, count)
-            job.progress = progress
+            job.progress, job.constraint = progress, constraint()
             return job
 
         first = prepare(question or "")  # so that a template or a question that can't work is refused before loading

@@ -2,14 +2,16 @@
 
 import argparse
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 from vkalloc import format_size
 from vkbackend.engine.engine import Engine
-from vkbackend.engine.jobs import Job
+from vkbackend.engine.jobs import Constraint, Job
 from vkbackend.engine.plan import Plan
 from vkbackend.engine.settings import checked, whole_number
+from vkbackend.errors import Error, SettingError
+from vkbackend.text import Tokenizer
 from vkinfer import flags
 from vkinfer.output import emit, note
 from vkinfer.progress import ProgressBar
@@ -17,18 +19,50 @@ from vkinfer.progress import ProgressBar
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = flags.add_sampling(parser)
-    group.add_argument(
-        "-n", "--n-predict", "--predict", default=-1, metavar="N", help="tokens to generate (default: -1, to the end)"
-    )
+    add_limit(group)
     group.add_argument(
         "-r", "--reverse-prompt", action="append", default=[], metavar="TEXT", help="stop before this text"
     )
+    group.add_argument("-j", "--json-schema", metavar="SCHEMA", help="generate only JSON that follows this schema")
     flags.add_drafts(parser)
+
+
+def add_limit(group: flags.Group) -> None:
+    group.add_argument(
+        "-n", "--n-predict", "--predict", default=-1, metavar="N", help="tokens to generate (default: -1, to the end)"
+    )
 
 
 def max_tokens(args: argparse.Namespace) -> int | None:
     count: int = checked("-n", args.n_predict, whole_number(-2))
     return None if count < 0 else count
+
+
+def constraints(args: argparse.Namespace, tokenizer: Tokenizer, plan: Plan) -> Callable[[], Constraint | None]:
+    """Makes a fresh one for each text."""
+    if args.json_schema is None:
+        return lambda: None
+    from vkbackend.text.bounded_json import parse_json
+    from vkbackend.text.replies.constraint import Grammars
+    from vkbackend.text.replies.rules import GrammarError, json_grammar
+
+    if args.ignore_eos:
+        raise SettingError("--ignore-eos forbids the ending that --json-schema needs; leave one out")
+    try:
+        schema = parse_json(args.json_schema, "--json-schema")
+    except Error as error:
+        raise SettingError(str(error)) from None
+    if not isinstance(schema, dict):
+        raise SettingError("--json-schema is not a JSON object; give a schema, or {} for any JSON")
+    grammars = Grammars(tokenizer, plan.vocab_size)
+
+    def make() -> Constraint:
+        try:
+            return grammars.constraint(json_grammar(schema))
+        except GrammarError as error:
+            raise SettingError(f"--json-schema can't be enforced ({error}); simplify the schema") from None
+
+    return make
 
 
 def announce(engine: Engine, progress: ProgressBar) -> None:

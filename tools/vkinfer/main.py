@@ -17,6 +17,7 @@ from vkinfer.parser import Parser, suggestion
 COMMANDS = {
     "run": "complete a prompt",
     "chat": "converse through the model's chat template",
+    "serve": "answer OpenAI-compatible clients over HTTP",
     "probe": "list the Vulkan devices, their limits and features",
     "plan": "show what a model would allocate, and the largest context that fits",
     "stress": "test long contexts on this device, with no model",

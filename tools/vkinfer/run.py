@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
         ids = tokenizer.encode(text)
         check_prompt(ids, plan, flags.prompt_name(args))
         job = Job(ids, sampling, count, tokenizer.end_of_generation, lasting=0, progress=progress)
+        job.constraint = generating.constraints(args, tokenizer, plan)()
         with Engine(file, plan, progress) as engine:
             generating.announce(engine, progress)
             generating.print_pieces(pieces_of(job, Scheduler(engine), tokenizer, args.reverse_prompt), progress, [])

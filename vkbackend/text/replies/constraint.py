@@ -40,7 +40,7 @@ class Grammars:
         matcher.compute_bitmask()  # shows a grammar that nothing can follow
         if matcher.is_error():
             raise GrammarError(_cause(matcher.get_error()))
-        return GrammarConstraint(matcher)
+        return GrammarConstraint(matcher, self._trie.vocab_size)
 
 
 def check_grammar(grammar: str) -> None:
@@ -52,11 +52,11 @@ def check_grammar(grammar: str) -> None:
 class GrammarConstraint:
     """Allows an ending token only where the text is complete."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self._matcher, self._words = matcher, -(-vocab_size // 32)
 
     def allowed(self) -> NDArray[np.uint32]:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, self._words)  # it may have a spare word
         self._check()
         return mask
 

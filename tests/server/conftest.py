@@ -1,0 +1,33 @@
+import threading
+
+import pytest
+
+from tests.server.serving import HERMES, PATIENCE, serving, template
+from tests.support.models import tiny_model
+from vkbackend.engine.scheduler import Scheduler
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Its vocabulary is bytes, so an ASCII prompt has a token for each character."""
+    return tiny_model("llama-tiny", "F16", layers=1)
+
+
+@pytest.fixture(scope="package")
+def server(tiny):
+    with serving(tiny, "-np", 2, "-c", 2048, "-ub", 32, "-n", 12, "--temp", 0, "-a", "tiny", *template(HERMES)) as each:
+        yield each
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """A semaphore, of which each of the engine's rounds takes one."""
+    allowed, step = threading.Semaphore(0), Scheduler.step
+
+    def held(self):
+        assert allowed.acquire(timeout=PATIENCE)
+        return step(self)
+
+    monkeypatch.setattr(Scheduler, "step", held)
+    yield allowed
+    allowed.release(10**6)

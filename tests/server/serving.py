@@ -1,0 +1,159 @@
+"""`vkinfer serve` on a free port of the loopback, and plain HTTP to it."""
+
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from queue import SimpleQueue
+from unittest import mock
+
+from openai import OpenAI
+from prometheus_client.parser import text_string_to_metric_families
+
+from vkinfer.main import main
+from vkinfer.server.hosting import Host
+
+PATIENCE = 300
+"""Seconds after which something counts as hanging."""
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def template(call, opening=""):
+    """ChatML that lists the tools, writes a call `c` as `call`, and opens a reply with `opening`."""
+    source = (
+        "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% for c in m.tool_calls | default([]) | map(attribute='function') %}" + call + "{% endfor %}<|im_end|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
+    )
+    return ["--override-kv", f"tokenizer.chat_template=str:{source}"]
+
+
+HERMES = '<tool_call>\n{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}}\n</tool_call>'
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+class Server:
+    def __init__(self, port):
+        self.port, self.headers = port, {}
+        self.client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=PATIENCE)
+
+    def send(self, path, body=None, method=None, **headers):
+        """The connection, on which nothing has been read yet."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        data = json.dumps(body) if isinstance(body, dict | list) else body
+        headers = self.headers | {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection
+
+    def ask(self, *arguments, **options):
+        """The response, with its `text`."""
+        return finish(self.send(*arguments, **options))
+
+    def post(self, path, **body):
+        response = self.ask(path, body)
+        assert response.status == 200, response.text
+        return events(response.text) if body.get("stream") else json.loads(response.text)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.ask("/metrics").text)
+        (value,) = (each.value for family in families for each in family.samples if each.name.endswith(":" + name))
+        return value
+
+    def settle(self):
+        gauges = ("requests_open", "requests_processing", "requests_deferred")
+        eventually(lambda: not any(map(self.metric, gauges)))
+
+
+def finish(connection):
+    with closing(connection):
+        response = connection.getresponse()
+        response.text = response.read().decode()
+    return response
+
+
+def events(text):
+    *lines, rest = text.split("\n\n")
+    assert not rest and all(line.startswith("data: ") for line in lines), text
+    return [json.loads(line[6:]) for line in lines if line != "data: [DONE]"]
+
+
+def refusal(response, status, param=None):
+    """The message of an error in OpenAI's shape, which gives a cause and a way out."""
+    assert response.status == status, response.text
+    error = json.loads(response.text)["error"]
+    assert error.keys() == {"message", "type", "param", "code"} and error["param"] == param, error
+    assert "; " in error["message"] and "\n" not in error["message"]
+    return error["message"]
+
+
+def _arguments(model, flags):
+    return [str(word) for word in ("serve", "-m", model, "--port", 0, "--kernels", "baseline", *flags)]
+
+
+@contextmanager
+def serving(model, *flags):
+    """In a thread of this process, under the validation layers."""
+    started, start = SimpleQueue(), Host.startup
+
+    async def announce(host, sockets):
+        await start(host, sockets)
+        started.put((host, sockets[0].getsockname()[1]))
+
+    def serve():
+        try:
+            main(_arguments(model, flags))
+        finally:
+            started.put((None, None))
+
+    thread = threading.Thread(target=serve, daemon=True)
+    with mock.patch.object(Host, "startup", announce):
+        thread.start()
+        host, port = started.get(timeout=PATIENCE)
+    assert host, "the server didn't start"
+    server = Server(port)
+    try:
+        yield server
+    finally:
+        server.client.close()
+        host.should_exit = True
+        thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+@contextmanager
+def serving_apart(model, *flags):
+    """In a process of its own, which Ctrl-C must end without a traceback."""
+    command = [sys.executable, "-m", "vkinfer", *_arguments(model, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while not (found := re.search(r"listening on http://127\.0\.0\.1:(\d+);", said)):
+                line = process.stderr.readline()
+                assert line, said
+                said += line
+            server = Server(int(found[1]))
+            server.process = process
+            yield server
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=PATIENCE)[1] == "vkinfer: interrupted\n"
+            assert process.returncode == 130
+        finally:
+            process.kill()

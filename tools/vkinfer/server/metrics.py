@@ -1,0 +1,36 @@
+"""Prometheus's text format. The names are llama.cpp's, so that its dashboards work."""
+
+from vkbackend.engine.jobs import Job
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_COUNTERS = {
+    "llamacpp:prompt_tokens_total": "Prompt tokens read",
+    "llamacpp:prompt_seconds_total": "Time that requests spent on their prompts",
+    "llamacpp:tokens_predicted_total": "Tokens generated",
+    "llamacpp:tokens_predicted_seconds_total": "Time that requests spent generating",
+    "vkinfer:prompt_tokens_cached_total": "Prompt tokens that needed no reading",
+    "vkinfer:requests_total": "Requests that reached the engine and have ended",
+}
+_GAUGES = {
+    "llamacpp:requests_processing": "Requests that the engine is working on",
+    "llamacpp:requests_deferred": "Requests that wait for a place in the engine",
+    "vkinfer:requests_open": "Requests admitted and not yet answered",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._totals: list[float] = [0] * len(_COUNTERS)
+
+    def count(self, job: Job) -> None:
+        read = len(job.ids) - job.cached if job.prompt_seconds else 0
+        added = read, job.prompt_seconds, job.generated, job.decode_seconds, job.cached, 1
+        self._totals = [total + more for total, more in zip(self._totals, added, strict=True)]
+
+    def text(self, active: int, waiting: int, admitted: int) -> str:
+        kinds = ("counter", _COUNTERS, self._totals), ("gauge", _GAUGES, [active, waiting, admitted])
+        return "".join(
+            f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n{name} {value}\n"
+            for kind, meanings, values in kinds
+            for (name, meaning), value in zip(meanings.items(), values, strict=True)
+        )
