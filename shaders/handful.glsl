@@ -17,9 +17,9 @@ OUTPUT(6, y);
 const uint FACTORS = GATED ? 2 : 1, SUBGROUPS = THREADS / SUBGROUP, QUADS = ROWS / 4;
 
 void multiply(const uint matrix, const uint type);
-// Puts a subgroup's sums in shared memory as [token][row], where `stored_sums` finds any subgroup's.
+// Puts a subgroup's sums in shared memory, where `stored_sums` finds any subgroup's by [token][four rows].
 void store_sums(const uint factor);
-vec4 stored_sums(uint subgroup, uint quad);
+vec4 stored_sums(const uint factor, uint subgroup, uint quad);
 
 uint first_row;
 
@@ -42,7 +42,7 @@ void main() {
         UNROLLED(round, ROUNDS) {
             const uint item = round * THREADS + THREAD;
             totals[f][round] = vec4(0);
-            if (item < p.tokens * QUADS) UNROLLED(i, SUBGROUPS) totals[f][round] += stored_sums(i, item);
+            if (item < p.tokens * QUADS) UNROLLED(i, SUBGROUPS) totals[f][round] += stored_sums(f, i, item);
         }
     }
     UNROLLED(round, ROUNDS) {

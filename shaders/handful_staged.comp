@@ -81,4 +81,4 @@ void store_sums(const uint factor) {
     }
 }
 
-vec4 stored_sums(uint subgroup, uint quad) { return uintBitsToFloat(rooms[subgroup * ROOM + quad]); }
+vec4 stored_sums(const uint factor, uint subgroup, uint quad) { return uintBitsToFloat(rooms[subgroup * ROOM + quad]); }

@@ -18,11 +18,14 @@ OUTPUT(3, y);
 
 void main() {
     const uint row = GROUP.x * p.octets;
-    float squares = 0.0;
-    for (uint i = THREAD; i < p.octets; i += THREADS) squares += squares_of(OCTET(x, row + i));
+    // A thread's first octets are on their way before the sum is known. With few rows they are its only ones.
+    const Octet first = OCTET(x, row + min(THREAD, p.octets - 1)), first_weight = OCTET(weight, min(THREAD, p.octets - 1));
+    const Octet weighted = matrixCompMult(first, first_weight);
+    float squares = THREAD < p.octets ? squares_of(first) : 0.0;
+    for (uint i = THREAD + THREADS; i < p.octets; i += THREADS) squares += squares_of(OCTET(x, row + i));
     const float scale = inversesqrt(workgroup_sum(squares) / float(8 * p.octets) + p.epsilon);
     for (uint i = THREAD; i < p.octets; i += THREADS) {
-        Octet value = matrixCompMult(OCTET(x, row + i) * scale, OCTET(weight, i));
+        Octet value = (i == THREAD ? weighted : matrixCompMult(OCTET(x, row + i), OCTET(weight, i))) * scale;
         if (ADD) value = (OCTET(y, row + i) + value) * (FACTOR ? FLOAT(factor, 0) : 1.0);
         STORE_OCTET(y, row + i, HALF_OUTPUT, value)
     }

@@ -132,7 +132,7 @@ def _on_matrix_cores(target: Target, constants: dict[str, int], rows: int, decod
         # The time goes to loads, so a tile is as large as its threads can have in flight.
         threads = target.threads(max(2, floor_power_of_two(head_size // 64)) * target.subgroup)
         columns, keys = 16, min(64, max(16, floor_power_of_two(8 * tuning.decode_octets * threads // head_size)))
-        columns = head_size if rows > m else columns
+        columns = tuning.decode_columns if rows > m else columns
     else:
         threads = target.threads(tuning.prefill_subgroups * target.subgroup)
         columns, keys = tuning.prefill_columns, tuning.prefill_keys

@@ -18,7 +18,8 @@ class Tuning:
 
     handful_least_tokens: int = _one_of(2, 3, 5, 9)
     """From this many tokens, a product runs on matrix cores if there are any."""
-    handful_subgroups_per_core: int = _one_of(24, 16, 32, 48)
+    handful_subgroups_per_core: int = _one_of(32, 16, 64, 128)
+    handful_ahead: int = _one_of(0, 1)
     handful_least_percent: int = _one_of(80, 0, 90, 101)
     """Workgroups that would keep less of the cores busy take fewer rows."""
 
@@ -42,6 +43,8 @@ class Tuning:
     decode_octets: int = _one_of(8, 4, 2)
     """Of the keys, and of the values, that each thread has on their way from memory."""
     decode_subgroups_per_core: int = _one_of(8, 4, 16, 32)
+    decode_columns: int = _one_of(512, 128, 64)
+    """The most output columns of one subgroup, when the query rows take more than one matrix."""
     decode_least_keys: int = _one_of(64, 32, 128, 256)
     """A split with fewer keys than this costs more to merge than it saves."""
 
