@@ -121,14 +121,13 @@ def test_every_other_call_that_can_fail_does(driver):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("timeouts", [range(0), range(1, 100)], ids=["quick", "slow"])
-def test_a_software_driver_that_compiles_for_long_is_explained_once(timeouts, driver, caplog, monkeypatch):
+def test_a_software_driver_that_compiles_for_long_is_explained_once(driver, caplog, monkeypatch):
     if real_device().kind != "cpu":
         pytest.skip("only a software driver compiles in a pipeline's first run")
-    monkeypatch.setattr(compile_notice, "_PATIENCE_SECONDS", 9)  # 90 of the driver's timeouts, and no real wait
+    monkeypatch.setattr(compile_notice, "_PATIENCE_SECONDS", 100)  # 1,000 timeouts, which take no time here
     caplog.set_level(NOTICE, "vkbackend")
     use_a_model()
-    caplog.clear()
-    driver.arm("vkWaitForFences", timeouts, TIMEOUT)
+    assert not caplog.messages
+    driver.arm("vkWaitForFences", range(1, 2000), TIMEOUT)
     use_a_model()
-    assert ["Compiling kernels" in message for message in caplog.messages] == [True] * bool(timeouts)
+    assert ["Compiling kernels" in message for message in caplog.messages] == [True]

@@ -19,6 +19,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "tools"))
@@ -37,12 +38,12 @@ def _raise_hang(*_):
     raise Hang("the case ran past its time")
 
 
-def run_case(target, seed, number, folder, patience):
+def run_case(target, rng, folder, patience):
     """Whether the input was accepted. Patience is in processor seconds, so a busy machine makes no finding."""
     faulthandler.dump_traceback_later(30 * patience, exit=True)  # for a deadlock, or a loop outside Python
     signal.setitimer(signal.ITIMER_PROF, patience)
     try:
-        TARGETS[target](random.Random(f"{target} {seed} {number}"), folder)
+        target(rng, folder)
     except Error as error:
         line = str(error)
         assert line.isprintable() and len(line) < 2000 and "; " in line, f"not a cause and a way out: {line[:300]!r}"
@@ -53,14 +54,14 @@ def run_case(target, seed, number, folder, patience):
     return True
 
 
-def fuzz(args, folder):
+def fuzz(args, targets, folder):
     """Returns how many cases of each target were accepted, refused or failed."""
     counts, seen, end = Counter(), set(), time.monotonic() + args.seconds
     numbers = itertools.islice(itertools.count(args.first), args.cases)
     for number in itertools.takewhile(lambda _: time.monotonic() < end, numbers):
-        for target in args.targets:
+        for target, use in targets.items():
             try:
-                accepted = run_case(target, args.seed, number, folder, args.patience)
+                accepted = run_case(use, random.Random(f"{target} {args.seed} {number}"), folder, args.patience)
                 counts[target, "accepted" if accepted else "refused"] += 1
             except (Exception, Hang) as error:
                 counts[target, "failed"] += 1
@@ -92,9 +93,9 @@ def main():
     warnings.simplefilter("error", RuntimeWarning)
     logging.disable(logging.WARNING)
     print(f"seed {args.seed}", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         os.environ["VKINFER_CACHE"] = folder
-        counts = fuzz(args, Path(folder))
+        counts = fuzz(args, {name: stack.enter_context(TARGETS[name]) for name in args.targets}, Path(folder))
     for target in args.targets:
         print(f"{target}: " + ", ".join(f"{counts[target, end]:,} {end}" for end in ("accepted", "refused", "failed")))
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10:,} MiB")

@@ -1,9 +1,11 @@
 """What is fuzzed. A target draws one input and uses it as a command would. It may raise only `vkbackend.Error`."""
 
 import json
+from contextlib import nullcontext
 
 from tests.fuzz.headers import MODELS, any_key, odd_header, sound_header
 from tests.fuzz.mutation import EDGES, REALS, any_text, damaged_bytes, damaged_json, damaged_text
+from tests.fuzz.request_bodies import request_bodies
 from vkalloc import FIELD_NAMES
 from vkbackend.device.capabilities import Capabilities
 from vkbackend.device.profiles import BUILT_IN, parse_limits
@@ -90,4 +92,6 @@ def _tokenize(rng, file, settings):
     ChatTemplate(metadata, tokenizer).encode([{"role": "user", "content": text}])
 
 
-TARGETS = {target.__name__: target for target in (gguf, limits, override_kv)}
+TARGETS = {target.__name__: nullcontext(target) for target in (gguf, limits, override_kv)}
+TARGETS["request_bodies"] = request_bodies()
+"""Each is a context that yields its target."""
