@@ -69,12 +69,12 @@ def test_a_few_tokens_at_once(rig_for, route, tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["coopmat", "coopmat2"])
 @pytest.mark.parametrize("cores", [1, 132])
-@pytest.mark.parametrize("tokens", [2, 3, 8, 16])
+@pytest.mark.parametrize("tokens", [4, 5, 8, 16])
 def test_a_handful_of_tokens_on_matrix_cores(rig_for, route, tokens, cores):
-    if (route, tokens, cores) not in (("coopmat", 3, 1), ("coopmat", 16, 132)):
+    if (route, tokens, cores) not in (("coopmat", 4, 1), ("coopmat", 16, 132)):
         skip_on_software()
     rig = rig_for(route, core_count=cores)
-    check_projection(rig, route, tokens, 2304, [(131, "Q4_K"), (1, "Q6_K"), (47, "F16" if tokens == 2 else "Q8_0")])
+    check_projection(rig, route, tokens, 2304, [(131, "Q4_K"), (1, "Q6_K"), (47, "F16" if tokens == 5 else "Q8_0")])
     check_swiglu(rig, route, tokens, 768, 150, "Q5_K", "IQ4_XS" if tokens == 8 else "Q4_K")
     check_add(rig, route, tokens, 352, 144, "Q5_0")
     assert len(rig.ran("handful")) == 3

@@ -13,7 +13,9 @@ MOST_TOKENS = 16
 
 def handful(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
     target, tuning, units = g.target, g.target.tuning, x.width // UNIT
-    cores, direct = target.capabilities.cores, _decodes_into_registers(target, product, units)
+    # Floats would take too many registers, and have nothing to decode.
+    floats = any(part.type.name in FLOAT_TYPES for part in product.parts)
+    cores, direct = target.capabilities.cores, target.fills_matrices and not floats and units % 4 == 0
     rows = (8 if product.gated else 16) if direct else _staged_rows(target, sum(product.output_rows), units)
     groups = [ceil_div(count, rows) for count in product.output_rows]
     most = min(16, units // (4 if direct else target.subgroup // rows))
@@ -28,12 +30,6 @@ def handful(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
             break
     tensors, parameters = product.tensors() | {"x": x, "y": y}, product.parameters(y, groups) | {"tokens": x.rows}
     g.add(pipeline, (sum(groups),), tensors, parameters, **product.work(x))
-
-
-def _decodes_into_registers(target: Target, product: Product, units: int) -> bool:
-    """Floats would take too many registers, and have nothing to decode."""
-    device, floats = target.capabilities, any(part.type.name in FLOAT_TYPES for part in product.parts)
-    return device.has_matrix_conversions and device.has_known_matrix_layout and not floats and units % 4 == 0
 
 
 def _staged_rows(target: Target, all_rows: int, units: int) -> int:

@@ -37,7 +37,14 @@ class Target:
     @property
     def matvec_rows(self) -> int:
         """The most tokens that a product takes as f32, a row of weights at a time."""
-        return self.tuning.handful_least_tokens - 1 if self.tier == Tier.COOPMAT else DECODE_ROWS
+        if self.tier < Tier.COOPMAT:
+            return DECODE_ROWS
+        return 1 if self.fills_matrices else self.tuning.handful_least_tokens - 1
+
+    @property
+    def fills_matrices(self) -> bool:
+        """Whether a thread can decode weights straight into a matrix."""
+        return self.capabilities.has_matrix_conversions and self.capabilities.has_known_matrix_layout
 
     @property
     def warm_up_seconds(self) -> float:

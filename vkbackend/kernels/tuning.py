@@ -16,8 +16,8 @@ class Tuning:
     matvec_run: int = _one_of(2, 1, 4)
     """Units of a row that a thread loads at once."""
 
-    handful_least_tokens: int = _one_of(2, 3, 5, 9)
-    """From this many tokens, a product runs on matrix cores if there are any."""
+    handful_least_tokens: int = _one_of(4, 2, 3, 5, 9)
+    """From this many tokens, matrix cores pay even though weights must pass through shared memory."""
     handful_subgroups_per_core: int = _one_of(32, 16, 64, 128)
     handful_ahead: int = _one_of(0, 1)
     handful_least_percent: int = _one_of(80, 0, 90, 101)
@@ -43,7 +43,7 @@ class Tuning:
     decode_octets: int = _one_of(8, 4, 2)
     """Of the keys, and of the values, that each thread has on their way from memory."""
     decode_subgroups_per_core: int = _one_of(8, 4, 16, 32)
-    decode_columns: int = _one_of(512, 128, 64)
+    decode_columns: int = _one_of(128, 64, 256)
     """The most output columns of one subgroup, when the query rows take more than one matrix."""
     decode_least_keys: int = _one_of(64, 32, 128, 256)
     """A split with fewer keys than this costs more to merge than it saves."""
