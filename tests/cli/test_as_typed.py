@@ -128,3 +128,18 @@ def test_a_name_in_a_spreadsheet_is_no_formula(name):
     csv.writer(text).writerow([spreadsheet_text(name), spreadsheet_text("a=1, модель.gguf")])
     ((cell, plain),) = csv.reader(io.StringIO(text.getvalue()))
     assert cell[0] in "'\\" and cell.endswith(name.strip()) and plain == "a=1, модель.gguf"
+
+
+@pytest.mark.slow
+def test_a_models_name_stays_text_in_a_benchmarks_csv(vkinfer, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(tiny, "=1+1.gguf")
+    table = vkinfer("bench", "-m", "=1+1.gguf", "-p", 0, "-n", 1, "-r", 1, "-o", "csv").ok().out
+    assert [row["model_filename"] for row in csv.DictReader(table.splitlines())] == ["'=1+1.gguf"]
+
+
+@pytest.mark.slow
+def test_a_piped_conversation_may_be_utf16(vkinfer, tiny, monkeypatch):
+    pipe_in(monkeypatch, "é\r\n".encode("utf-16"))
+    template = "tokenizer.chat_template=str:>{{ messages[0].content }}"
+    assert "prompt: 3 tokens" in vkinfer("chat", "-m", tiny, "--override-kv", template, "-n", 1, "-v").ok().err

@@ -205,3 +205,13 @@ def test_a_report_never_replaces_another_part_of_the_model(vkinfer, tmp_path):
     outcome = vkinfer("run", "-m", first, "-p", "a", "--report", second)
     assert outcome.status == 1 and "would overwrite" in outcome.err
     assert second.read_bytes() == b"weights"
+
+
+def test_a_report_never_replaces_the_limits_file(vkinfer, tiny, tmp_path):
+    (card := tmp_path / "card.json").write_text(vkinfer("probe", "--json").ok().out)
+    job = ["-m", tiny, "-p", "a", "--limits", f"{card},memoryBudget=1G", "--report", card]
+    vkinfer("run", *job).refused(1, "would overwrite")
+
+
+def test_a_cache_in_millions_of_pieces_is_refused_before_it_is_laid_out(vkinfer, tiny):
+    vkinfer("plan", "-m", tiny, "-c", 1 << 30, "--limits", "rx580-radv,maxStorageBufferRange=64k").refused(1, "pieces")

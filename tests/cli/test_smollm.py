@@ -57,3 +57,13 @@ def test_a_context_whose_layers_pass_the_binding_range_runs(vkinfer, tmp_path):
     assert deep.out.startswith(" Paris")
     memory = json.loads((tmp_path / "report.json").read_text())["memory"]
     assert memory["kv_cache"] >= 30 * 2 * 132 * 2**20 and memory["largest_binding"] <= 128 * 2**20
+
+
+def test_most_ngram_drafts_of_a_repeated_passage_are_accepted(vkinfer, tmp_path):
+    passage = "The ferry leaves the north pier at seven, calls at both islands, and is back before the market opens.\n"
+    job = ["run", "-m", smollm_k_mix(), "-p", 2 * passage + "The ferry", "-n", 20, "--temp", 0]
+    drafted = vkinfer(*job, "--spec-type", "ngram", "--report", tmp_path / "report.json").ok()
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert passage.startswith("The ferry" + drafted.out) and report["generated_tokens"] == 20
+    assert report["draft_n_accepted"] > 0.8 * report["draft_n"] > 10
+    assert f"{report['draft_n_accepted']} accepted" in drafted.err

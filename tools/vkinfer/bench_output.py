@@ -11,7 +11,7 @@ from typing import Any
 
 from vkbackend.messages import printable
 from vkinfer.bench_timing import Test
-from vkinfer.output import JSON_VERSION, emit, note, table_head, table_row
+from vkinfer.output import JSON_VERSION, emit, note, spreadsheet_text, table_head, table_row
 from vkinfer.plotting import new_figure
 
 FORMATS = ("md", "csv", "json", "jsonl")
@@ -60,6 +60,7 @@ class Printer:
 
     def _csv(self, result: Result) -> None:
         fields = {name: _cell(value) for name, value in result.items() if not isinstance(value, list | dict)}
+        fields |= {name: spreadsheet_text(value) for name, value in fields.items() if isinstance(value, str)}
         text = io.StringIO()
         writer = csv.DictWriter(text, list(fields), lineterminator="\n")
         if not self._results:

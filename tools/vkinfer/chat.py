@@ -15,6 +15,7 @@ from vkbackend.errors import DeviceLost, Error
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.text import Tokenizer
 from vkbackend.text.chat_template import ChatTemplate, Message
+from vkbackend.text.reading import decode_piped_lines
 from vkinfer import flags, generating
 from vkinfer.output import emit, note
 from vkinfer.progress import ProgressBar
@@ -72,7 +73,10 @@ def _converse(history: list[Message], prepare: Callable[[str], Job], answer: Cal
     if at_terminal:
         with suppress(ImportError):  # Windows has line editing without it
             import readline  # noqa: F401
-        note("Ctrl-C ends a reply, and Ctrl-D the conversation. End a line with \\ to go on in the next.")
+        ending = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+        note(f"Ctrl-C ends a reply, and {ending} the conversation. End a line with \\ to go on in the next.")
+    else:
+        decode_piped_lines()
     while (text := _read_turn(at_terminal)) is not None:
         said: list[str] = []
         try:

@@ -61,7 +61,7 @@ _GROUPS: dict[str, dict[str, Flag]] = {
 _DRAFTS = {
     "spec_type": Flag("--spec-type", "KIND", f"where guesses at the next tokens come from: {', '.join(SPEC_TYPES)}"),
     "spec_draft_n_max": Flag("--spec-draft-n-max", "N", "the most guesses that one step verifies, up to 7"),
-    "spec_draft_p_min": Flag("--spec-draft-p-min", "X", "stop guessing at a token that is less likely than this"),
+    "spec_draft_p_min": Flag("--spec-draft-p-min", "X", "a draft head stops at a guess less likely than this"),
 }
 _SERVING = {"parallel": Flag("-np --parallel", "N", "sequences that run at once; they share -c equally")}
 _SETTINGS = {name: flag for group in (*_GROUPS.values(), _DRAFTS, _SERVING) for name, flag in group.items()}

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     flags.add_model(parser)
     flags.add_settings(parser)
+    flags.add_drafts(parser)
+    flags.add_setting(parser, "parallel")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
+from vkbackend.device.profiles import parse_limits
 from vkbackend.engine.completion import pieces_of
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.jobs import Job, check_prompt
@@ -30,8 +31,9 @@ def run(args: argparse.Namespace) -> None:
     settings, sampling = flags.settings_of(args), flags.sampling_of(args)
     count = generating.max_tokens(args)
     text = flags.prompt_text(args)
+    limits_file = settings.limits and parse_limits(settings.limits).name
     with (
-        output_file("--report", args.report, (args.model, args.file)) as report_draft,
+        output_file("--report", args.report, (args.model, args.file, limits_file)) as report_draft,
         ProgressBar() as progress,
         GGUFFile(flags.model_path(args, progress)) as file,
     ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +31,7 @@ from vkbackend.kernels.target import Target
 from vkbackend.messages import printable
 from vkbackend.models import ARCHITECTURES, build_model
 from vkbackend.models.hyperparameters import Hyperparameters
-from vkbackend.models.inventory import ContextOptions, Inventory
+from vkbackend.models.inventory import ContextOptions, Inventory, TooManySegments
 
 _log = logging.getLogger("vkbackend")
 _DEFAULT_CONTEXT = 4096
@@ -199,8 +200,9 @@ def largest_context(file: GGUFFile, plan: Plan) -> int:
     size, retreat = min(plan.ctx_size + room // per_token, _LARGEST_CONTEXT), 1
     while size >= plan.settings.parallel:
         size = size // 256 * 256 or size
-        if plan_for(file, replace(plan.settings, ctx_size=size), target).fits:
-            return max(size, plan.ctx_size if plan.fits else 0)
+        with suppress(TooManySegments):
+            if plan_for(file, replace(plan.settings, ctx_size=size), target).fits:
+                return max(size, plan.ctx_size if plan.fits else 0)
         size, retreat = size - min(retreat * (256 if size > 256 else 8), (size + 1) // 2), 2 * retreat
     return plan.ctx_size if plan.fits else 0
 

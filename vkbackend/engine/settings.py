@@ -131,7 +131,7 @@ def _limits(value: Any) -> str:
     return text
 
 
-_POSITIVE = _real("a number above zero", lambda number: number > 0)
+_POSITIVE = _real("a number above zero", lambda number: number > 1e-37)
 _PROBABILITY = _real("a number from 0 to 1", lambda number: 0 <= number <= 1)
 _RULES: dict[str, _Rule] = {
     "ctx_size": _optional(whole_number(0)),

@@ -26,9 +26,15 @@ from vkbackend.models.rotations import Rotations
 
 # Ages in a ring are compared as floats.
 _LONGEST_WINDOW = 1 << 22
+# Planning this many takes seconds, and each is a launch in every step.
+_MOST_SEGMENTS = 1 << 17
 
 Stacked = list[tuple[Matrix, list[int]]]
 """Matrices, each with the rows where its parts start."""
+
+
+class TooManySegments(Error):
+    """A shorter context may still be planned."""
 
 
 class ContextOptions(NamedTuple):
@@ -161,6 +167,14 @@ class Inventory:
             format = format._replace(sliding=sliding)
         format = format.for_batches(max(context.batch_tokens, context.versions))
         segment_tokens = format.segment_tokens(self._limits, context.block_size, context.slots)
+        segments = (
+            (format.ring if format.sliding else context.capacity) // segment_tokens * self.numbers.count("block_count")
+        )
+        if segments > _MOST_SEGMENTS:
+            raise TooManySegments(
+                f"-c {context.capacity * context.slots} would cut the cache into {segments:,} pieces, and the most is "
+                f"{_MOST_SEGMENTS:,}; lower -c, or raise --block-size or --limits if they are set"
+            )
         self.segment_tokens = min(self.segment_tokens, segment_tokens)
         cache = LayerCache.new(format, context.capacity, segment_tokens, context.slots)
         self.caches.append(cache)

@@ -1,0 +1,39 @@
+"""Whole models with a kvarn4 cache, against the NumPy model: llama.cpp has no such cache."""
+
+import pytest
+
+from tests.parity.comparing import FAST
+from tests.reference import model as reference
+from tests.reference.ops import relative_error
+from tests.support.bounds import assert_close
+from tests.support.engines import engine_for, logits_of, token_ids
+from tests.support.models import tiny_model
+from tests.support.variants import VARIANTS, skip_on_software
+
+pytestmark = pytest.mark.slow
+
+IDS, TYPES = token_ids(650), {"cache_type_k": "kvarn4", "cache_type_v": "kvarn4"}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_prefill_and_decode_across_tiles_and_segments(architecture, variant):
+    if architecture != "llama" or variant not in ("baseline", "kompute"):
+        skip_on_software()
+    path = tiny_model(f"{architecture}-tiny", "Q4_K")
+    with engine_for(path, variant, ubatch_size=32, ctx_size=700, block_size=32768, **TYPES) as engine:
+        ours = [*logits_of(engine, IDS[:636], 512), *(logits_of(engine, [token])[0] for token in IDS[636:])]
+        assert len(engine.plan.steps.store.caches[0].segments) > 1
+        assert engine.report()["memory"]["total"] == engine.plan.to_json()["memory"]["total"]
+    expected, exact = (reference.logits(path, IDS, kind, kind)[512:] for kind in ("kvarn4", "f16"))
+    assert_close(ours, expected, FAST)
+    assert relative_error(ours, expected) < relative_error(ours, exact) / 2
+
+
+def test_sliding_layers_stay_exact_beside_records():
+    path, results = tiny_model("gemma4-tiny", "Q4_K"), []
+    for types in (TYPES, {}):
+        with engine_for(path, ubatch_size=32, ctx_size=416, **types) as engine:
+            results.append(logits_of(engine, IDS[:416]))
+    before, after = (relative_error(*(each[rows] for each in results)) for rows in (slice(383), slice(383, None)))
+    assert before < 2e-3 < after < 0.1
