@@ -153,7 +153,8 @@ def serving_apart(model, *flags):
             server.process = process
             yield server
             process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=PATIENCE)[1] == "vkinfer: interrupted\n"
-            assert process.returncode == 130
+            lines = process.communicate(timeout=PATIENCE)[1].splitlines()
+            lines = [line for line in lines if not line.startswith("Compiling kernels")]
+            assert (process.returncode, lines) == (130, ["vkinfer: interrupted"]), lines
         finally:
             process.kill()

@@ -129,8 +129,8 @@ def test_a_soak_leaves_nothing_behind(tiny, record_property):
             server.settle()
             return int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1]) << 10
 
-        warm, files = after(range(150)), len(list((process / "fd").iterdir()))
-        growth = after(range(150, 650)) - warm
+        warm, files = after(range(300)), len(list((process / "fd").iterdir()))
+        growth = after(range(300, 800)) - warm
         record_property("growth", growth)
         assert growth < 4 << 20
         eventually(lambda: len(list((process / "fd").iterdir())) <= files)

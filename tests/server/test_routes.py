@@ -9,7 +9,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import vkbackend
-from tests.server.serving import CHAT, HELLO, TEXT
+from tests.server.serving import CHAT, HELLO, HERMES, TEXT, serving, template
+from tests.support.models import tiny_model
 from vkbackend.engine.scheduler import Scheduler
 
 GO_ON = {"ignore_eos": True}
@@ -143,3 +144,15 @@ def test_concurrent_greedy_requests_give_the_text_that_they_give_alone(server):
     alone = list(map(ask, range(6)))
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(ask, range(6))) == alone and len(set(alone)) == 6
+
+
+@pytest.mark.slow
+def test_a_recurrent_models_next_turn_starts_at_a_checkpoint():
+    """The template drops the reply's opening from the history, so the state has to go back."""
+    flags = ["-c", 256, "-ub", 32, "-n", 3, "--temp", 0, *template(HERMES, "<think></think>")]
+    longer = [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
+    with serving(tiny_model("qwen35-tiny"), *flags) as server:
+        server.post(CHAT, messages=HELLO)
+        warm, cold = (server.post(CHAT, messages=longer, cache_prompt=reuse) for reuse in (True, False))
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (warm, cold)] == [13, 0]
+    assert warm["choices"] == cold["choices"]

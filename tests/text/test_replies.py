@@ -151,6 +151,12 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(name, odd):
         form_for(name, tool._replace(strict=True))
 
 
+@pytest.mark.parametrize("name", ["tagged", "gemma"])
+def test_a_property_that_is_no_schema_is_refused(name):
+    with pytest.raises(GrammarError):
+        form_for(name, Tool("weather", RICH | {"properties": RICH["properties"] | {"$id": "array"}}, strict=True))
+
+
 def chain(length):
     links = {str(index): {"type": "array", "items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}

@@ -49,7 +49,6 @@ class Runner:
         self.active = self.waiting = 0
         self.outage: Refusal | None = None
         """Why no more jobs are taken."""
-        self.failure: Error | None = None
 
     def start(self) -> None:
         self._thread = threading.Thread(target=self._work, args=[asyncio.get_running_loop()], name="engine")
@@ -91,7 +90,6 @@ class Runner:
 
     def _fail(self, error: Error) -> None:
         _log.warning("%s; every request fails until the server is restarted", error)
-        self.failure = error
         self._end(Refusal(f"the engine has stopped ({error}); restart the server", status=503))
 
     def _end(self, outage: Refusal) -> None:
@@ -114,8 +112,9 @@ class Runner:
                 if news:  # one wake-up for the whole step
                     loop.call_soon_threadsafe(self._deliver, news)
         except Exception as error:
+            if loop.is_closed():  # a signal ended it during the step
+                return
             if not isinstance(error, Error):
                 logging.getLogger("uvicorn.error").exception("a fault in the engine")
             self.active = self.waiting = 0
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(self._fail, error if isinstance(error, Error) else Error(reason(error)))
+            loop.call_soon_threadsafe(self._fail, error if isinstance(error, Error) else Error(reason(error)))

@@ -122,4 +122,6 @@ def _problem(calls: CallFormat, schema: str, strict: bool) -> str | None:
         return str(error)
     except RecursionError:
         return "its references are nested too deeply"
+    except (AttributeError, TypeError, ValueError):  # llguidance doesn't check the parts that it has no use for
+        return "a keyword has a value of the wrong type"
     return None

@@ -1,6 +1,7 @@
 """Reading a text while it arrives. A reader is a generator, which yields whenever it needs more."""
 
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
 import regex
@@ -8,6 +9,8 @@ import regex
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
 Kind = Literal["reasoning_content", "content", "call", "arguments"]
+
+_compiled = cache(regex.compile)  # its own cache is slow to ask
 
 
 class Part(NamedTuple):
@@ -34,7 +37,7 @@ class Scanner:
 
     def take(self, expression: str) -> Reading[str]:
         """The match at the start, or "" if there is none. No match may be the start of a longer one."""
-        compiled = regex.compile(expression)
+        compiled = _compiled(expression)
         while (match := compiled.match(self.text, partial=True)) and match.partial and not self.ended:
             yield
         if not match or match.partial:
@@ -47,7 +50,7 @@ class Scanner:
 
         If the text ends first, this returns "", and leaves unread what might have begun a match.
         """
-        search = regex.compile(expression).search
+        search = _compiled(expression).search
         while True:
             text = self.text
             match = search(text, partial=True)

@@ -25,7 +25,7 @@ def type_of(value: object) -> str:
 
 
 class ToolSchema:
-    """The schema has already passed llguidance's checks, so its keywords have the right types."""
+    """Takes the keywords' types on trust: `form.enforceable` has tried the tool first."""
 
     def __init__(self, tool: Tool) -> None:
         self._root, self._strict = tool.parameters, tool.strict
