@@ -21,7 +21,7 @@ import numpy as np
 from compare_peer import output_of
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.jobs import Job
-from vkbackend.engine.plan import make_plan
+from vkbackend.engine.planning import make_plan
 from vkbackend.engine.runner import Lane
 from vkbackend.engine.scheduler import Scheduler
 from vkbackend.engine.settings import Sampling, Settings

@@ -22,7 +22,7 @@ from typing import Any
 import shape_model
 import vkbackend
 from shapes import SHAPES
-from vkbackend.engine.plan import plan_report
+from vkbackend.engine.planning import plan_report
 from vkbackend.engine.settings import Settings
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.text import Tokenizer

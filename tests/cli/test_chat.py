@@ -5,7 +5,7 @@ import pytest
 import vkbackend
 from tests.support.smollm import smollm_k_mix
 from tests.text.test_chat_template import CHATML
-from vkbackend.engine.engine import Engine
+from vkbackend.engine.runner import Runner
 
 TEMPLATE = ["--override-kv", f"tokenizer.chat_template=str:{CHATML}"]
 SHORT = ["-n", 3, "--temp", 0, "--ignore-eos"]
@@ -36,14 +36,14 @@ def test_a_second_turn_reads_only_what_is_new_and_equals_a_cold_one(vkinfer, tin
 
 @pytest.mark.slow
 def test_ctrl_c_ends_the_reply_but_keeps_the_conversation(vkinfer, tiny, monkeypatch):
-    read, calls = Engine._token_at, iter(range(99))
+    read, calls = Runner.result, iter(range(99))
 
-    def interrupted(engine, position):
+    def interrupted(*arguments):
         if next(calls) == 1:
             raise KeyboardInterrupt
-        return read(engine, position)
+        return read(*arguments)
 
-    monkeypatch.setattr(Engine, "_token_at", interrupted)
+    monkeypatch.setattr(Runner, "result", interrupted)
     monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n"))
     outcome = vkinfer("chat", "-m", tiny, *TEMPLATE, *SHORT, "-v").ok()
     assert "(interrupted)" in outcome.err and "cached: " in outcome.err and "generated: 3 tokens" in outcome.err

@@ -9,7 +9,7 @@ from tests.support.models import tiny_model
 from tests.support.paper import PROFILE, header, paper_memory, paper_plan, step_at
 from tests.support.variants import slow_except
 from vkbackend.device.profiles import BUILT_IN
-from vkbackend.engine.plan import plan_report
+from vkbackend.engine.planning import plan_report
 from vkbackend.engine.settings import Settings
 from vkbackend.engine.steps import Output
 from vkbackend.errors import Error
@@ -93,7 +93,7 @@ def test_heads_of_256_fit_the_least_shared_memory_and_workgroup(tier, settings):
 def test_the_planned_scratch_serves_every_step_under_small_limits(shape, settings):
     with header(shape) as file:
         plan = paper_plan(file, f"{PROFILE},maxBufferSize=1MiB", ctx_size=20000, ubatch_size=20, **settings)
-    edge = plan.steps.store.segment_tokens
+    edge = plan.steps.store.slots.segment_tokens
     assert edge < 10000
     positions = (0, 700, edge - 2, 2 * edge - 1, 19980)
     record_steps(plan, [(position, count) for position in positions for count in (20, 1, 2, 3, 4, 5, 9)])

@@ -11,7 +11,7 @@ from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_of, token_ids
 from tests.support.models import tiny_model
 from tests.support.rig import POISON
-from vkbackend.engine import plan
+from vkbackend.engine import planning
 from vkbackend.engine.settings import Sampling
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile
@@ -69,7 +69,9 @@ def test_a_rollback_forgets_what_came_after():
 def test_a_tiny_budget_for_submissions_changes_no_bit(path, monkeypatch):
     results, tickets, make_target = [], [], plan.make_target
     for seconds in (10.0, 1e-5):
-        monkeypatch.setattr(plan, "make_target", lambda *a, s=seconds: replace(make_target(*a), submission_seconds=s))
+        monkeypatch.setattr(
+            planning, "make_target", lambda *a, s=seconds: replace(make_target(*a), submission_seconds=s)
+        )
         with engine_for(path, **SETTINGS) as engine:
             submit, count = engine.device.submit, []
             monkeypatch.setattr(

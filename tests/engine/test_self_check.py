@@ -7,7 +7,7 @@ import pytest
 from tests.support.models import tiny_model
 from tests.support.tools import require
 from vkbackend.device.capabilities import Tier
-from vkbackend.engine import plan as planning
+from vkbackend.engine import planning
 from vkbackend.engine import self_check
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.settings import Settings

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from vkbackend.engine import tune as tuner
-from vkbackend.engine.plan import find_device, make_target
 from vkbackend.engine.settings import Settings
 from vkbackend.engine.stored_tuning import save_tuning, tuning_file
+from vkbackend.engine.targets import find_device, make_target
 from vkbackend.kernels.tuning import CHOICES, Tuning
 from vkinfer.main import main
 

@@ -10,7 +10,7 @@ import pytest
 import vkbackend
 from tests.formats.splitting import split
 from tests.support.models import tiny_model
-from vkbackend.engine.plan import plan_report
+from vkbackend.engine.planning import plan_report
 from vkbackend.engine.settings import Settings
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile

@@ -9,7 +9,7 @@ from tests.fuzz.request_bodies import request_bodies
 from vkalloc import FIELD_NAMES
 from vkbackend.device.capabilities import Capabilities
 from vkbackend.device.profiles import BUILT_IN, parse_limits
-from vkbackend.engine.plan import plan_report
+from vkbackend.engine.planning import plan_report
 from vkbackend.engine.settings import Settings
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.overrides import parse_overrides

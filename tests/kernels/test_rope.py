@@ -32,7 +32,7 @@ def test_angles_stay_accurate_at_the_last_position(make_rig, case):
         steps = plan_for(file, Settings(ubatch_size=1, **settings), rig.target).steps
         rope = steps.model.blocks[-1][0].heads.rope
         rope = rope._replace(turns=rig.raw(dict(steps.store.tables)[rope.turns](file)))
-    size, first = steps.store.caches[0].format.head_size, LAST - 3
+    size, first = steps.store.slots.caches[0].format.head_size, LAST - 3
     keys, values = (Tensor.new(Role.CACHE, 4, 4 * size, 1) for _ in range(2))
     cache = LayerCache(CacheFormat(1, size, ("f32", "f32")), [Segment(first, first + 4, keys, values)])
 

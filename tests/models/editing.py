@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from tests.support.rewriting import writer_like
-from vkbackend.engine.plan import plan_report
+from vkbackend.engine.planning import plan_report
 from vkbackend.engine.settings import Settings
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.formats.tensor_types import TENSOR_TYPES

@@ -6,7 +6,7 @@ import pytest
 
 from tests.models.editing import plan_of, with_tensors
 from tests.support.models import tiny_model
-from vkbackend.engine.plan import plan_report
+from vkbackend.engine.planning import plan_report
 from vkbackend.engine.settings import Settings
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile

@@ -45,7 +45,7 @@ def test_prefill_and_decode(name, variant):
         skip_on_software()
     with parity_engine(path, variant, ubatch_size=32, ctx_size=len(IDS) + 8) as engine:
         check_prefill_and_decode(engine, peer, IDS, variant, each_row=is_smooth(name, variant))
-        slots = {cache.segments[-1].end for cache in engine.plan.steps.store.caches}
+        slots = {cache.segments[-1].end for cache in engine.plan.steps.store.slots.caches}
         assert slots == {len(IDS) + 8, *[64] * name.startswith("gemma")}
         engine.reset()
         token = next(engine.generate(IDS[:-DECODED], Sampling(temp=0), 1))
@@ -63,7 +63,7 @@ def test_under_lowered_limits(name, variant):
     limits = f"maxBufferSize=1MiB,maxStorageBufferRange={binding}"
     with parity_engine(path, variant, limits=limits, block_size="32KiB", ubatch_size=8, ctx_size=len(IDS)) as engine:
         store = engine.plan.steps.store
-        assert any(len(cache.segments) > 1 for cache in store.caches)
+        assert any(len(cache.segments) > 1 for cache in store.slots.caches)
         assert name.startswith("qwen35") or any(len(matrix.parts) > 1 for matrix in store.matrices.values())
         check_prefill_and_decode(engine, peer, IDS, variant, each_row=is_smooth(name, variant))
 

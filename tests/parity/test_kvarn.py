@@ -23,7 +23,7 @@ def test_prefill_and_decode_across_tiles_and_segments(architecture, variant):
     path = tiny_model(f"{architecture}-tiny", "Q4_K")
     with engine_for(path, variant, ubatch_size=32, ctx_size=700, block_size=32768, **TYPES) as engine:
         ours = [*logits_of(engine, IDS[:636], 512), *(logits_of(engine, [token])[0] for token in IDS[636:])]
-        assert len(engine.plan.steps.store.caches[0].segments) > 1
+        assert len(engine.plan.steps.store.slots.caches[0].segments) > 1
         assert engine.report()["memory"]["total"] == engine.plan.to_json()["memory"]["total"]
     expected, exact = (reference.logits(path, IDS, kind, kind)[512:] for kind in ("kvarn4", "f16"))
     assert_close(ours, expected, FAST)

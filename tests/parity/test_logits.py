@@ -74,7 +74,7 @@ def test_split_weights_and_a_cache_in_segments(case, binding, tokens, variant):
         store = engine.plan.steps.store
         assert len(engine.plan.steps.model.token_embd.parts) > 1
         assert sum(len(matrix.parts) > 1 for matrix in store.matrices.values()) > 3
-        assert all(len(cache.segments) > 1 for cache in store.caches)
+        assert all(len(cache.segments) > 1 for cache in store.slots.caches)
         check_prefill_and_decode(engine, peer, ids, variant)
         assert engine.report()["memory"]["largest_allocation"] <= 1 << 20
 

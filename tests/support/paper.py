@@ -7,8 +7,9 @@ from vkbackend.device.capabilities import Capabilities
 from vkbackend.device.device import Device
 from vkbackend.device.profiles import parse_limits
 from vkbackend.device.runtime import Block, Launch
-from vkbackend.engine.plan import make_target, plan_for
+from vkbackend.engine.plan import plan_for
 from vkbackend.engine.settings import Settings
+from vkbackend.engine.targets import make_target
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.graph.memory import Memory
 

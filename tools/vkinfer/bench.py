@@ -9,7 +9,7 @@ from typing import Any
 
 from vkbackend.device.kompute_runtime import NO_PROFILE
 from vkbackend.engine.engine import Engine
-from vkbackend.engine.plan import make_plan
+from vkbackend.engine.planning import make_plan
 from vkbackend.engine.settings import Settings, checked, whole_number
 from vkbackend.errors import SettingError
 from vkbackend.formats.gguf_file import GGUFFile

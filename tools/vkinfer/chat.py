@@ -9,7 +9,7 @@ from vkbackend.engine.chat import reply_job
 from vkbackend.engine.completion import pieces_of
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.jobs import Job
-from vkbackend.engine.plan import make_plan
+from vkbackend.engine.planning import make_plan
 from vkbackend.engine.scheduler import Scheduler
 from vkbackend.errors import DeviceLost, Error
 from vkbackend.formats.gguf_file import GGUFFile

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from vkalloc import format_size
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.jobs import check_prompt
-from vkbackend.engine.plan import Plan, make_plan, plan_report
+from vkbackend.engine.plan import Plan
+from vkbackend.engine.planning import make_plan, plan_report
 from vkbackend.engine.settings import Settings, checked, whole_number
 from vkbackend.errors import Error, SettingError
 from vkbackend.formats.gguf_file import GGUFFile

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vkalloc import format_size
-from vkbackend.engine.plan import plan_report
+from vkbackend.engine.planning import plan_report
 from vkbackend.formats.gguf_file import GGUFFile
 from vkinfer import flags
 from vkinfer.output import aligned, emit, versioned_json

@@ -8,7 +8,7 @@ from vkbackend.device.profiles import parse_limits
 from vkbackend.engine.completion import pieces_of
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.jobs import Job, check_prompt
-from vkbackend.engine.plan import make_plan
+from vkbackend.engine.planning import make_plan
 from vkbackend.engine.scheduler import Scheduler
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.text import Tokenizer

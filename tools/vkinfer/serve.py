@@ -8,7 +8,7 @@ from contextlib import closing
 from importlib.util import find_spec
 
 from vkbackend.engine.engine import Engine
-from vkbackend.engine.plan import make_plan
+from vkbackend.engine.planning import make_plan
 from vkbackend.engine.scheduler import Scheduler
 from vkbackend.engine.settings import checked, whole_number
 from vkbackend.errors import Error, SettingError

@@ -2,8 +2,8 @@
 
 import argparse
 
-from vkbackend.engine.plan import find_device, make_target
 from vkbackend.engine.stored_tuning import save_tuning
+from vkbackend.engine.targets import find_device, make_target
 from vkbackend.engine.tune import tune
 from vkbackend.errors import Error, SettingError, limits_as_errors
 from vkbackend.kernels.tuning import CHOICES

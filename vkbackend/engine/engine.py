@@ -14,7 +14,8 @@ from vkbackend.device.device import Device, open_runtime
 from vkbackend.device.kompute import BorrowedManager
 from vkbackend.engine.decoding import Decoding
 from vkbackend.engine.jobs import Job
-from vkbackend.engine.plan import Plan, plan_with_smaller_blocks
+from vkbackend.engine.plan import Plan
+from vkbackend.engine.planning import plan_with_smaller_blocks
 from vkbackend.engine.runner import Lane, Runner
 from vkbackend.engine.self_check import verified
 from vkbackend.engine.settings import Sampling
@@ -93,9 +94,9 @@ class Engine:
         self.reset()
         self._begin(depth)
         g, store = self._steps.builder(), self._steps.store
-        for cache in store.caches:
+        for cache in store.slots.caches:
             fill_cache(g, cache, depth)
-        for state in store.states:
+        for state in store.slots.states:
             fill_noise(g, state)
         if g.dispatches:
             run_once(self.memory, g.dispatches)

@@ -18,7 +18,7 @@ from vkbackend.device.kompute import BorrowedManager
 from vkbackend.engine.completion import pieces_of
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.jobs import Job, check_prompt
-from vkbackend.engine.plan import make_plan
+from vkbackend.engine.planning import make_plan
 from vkbackend.engine.scheduler import Scheduler
 from vkbackend.engine.settings import Sampling, Settings, checked, names_of, whole_number
 from vkbackend.errors import Error, SettingError

@@ -64,7 +64,7 @@ class Prefixes:
     def _offer(self, slot: Slot, ids: Sequence[int], is_free: bool) -> tuple[int, _Prefix | None]:
         """How far into `ids` a slot can serve, and the checkpoint that this needs."""
         position = min(common_length(slot.tokens, ids), slot.position, len(ids) - 1)
-        if not self._steps.store.forgetful or (position == slot.position and is_free):
+        if not self._steps.store.slots.forgetful or (position == slot.position and is_free):
             return position, None
         for length in sorted({prefix.length for prefix in self._saved if prefix.length <= position}, reverse=True):
             if (prefix := _Prefix.of(ids, length)) in self._saved:
@@ -72,7 +72,7 @@ class Prefixes:
         return 0, None
 
     def _copy_cache(self, g: Builder, source: Slot, target: Slot, tokens: int) -> None:
-        for cache in self._steps.store.caches:
+        for cache in self._steps.store.slots.caches:
             for segment in () if cache.format.sliding else cache.segments_among(range(tokens)):
                 rows = min(segment.end, align_up(tokens, RECORD_TOKENS if cache.exact else 1)) - segment.start
                 for side in segment.sides:
@@ -80,7 +80,7 @@ class Prefixes:
                     copy(g, side, side, rows * side.row_bytes, source.index * share, target.index * share)
 
     def _copy_checkpoint(self, g: Builder, index: int, slot: Slot, position: int, *, restore: bool) -> None:
-        for live, saved in zip(self._steps.store.forgetful, self._steps.checkpoints[index], strict=True):
+        for live, saved in zip(self._steps.store.slots.forgetful, self._steps.checkpoints[index], strict=True):
             start = live.start(slot.index, position)
             if restore:
                 copy(g, saved, live.tensor, live.size, target_start=start)

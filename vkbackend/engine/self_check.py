@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from vkbackend.device.capabilities import Tier
 from vkbackend.device.physical import list_devices
 from vkbackend.device.store import StoredFile
-from vkbackend.engine.plan import Plan, make_plan
+from vkbackend.engine.plan import Plan
+from vkbackend.engine.planning import make_plan
 from vkbackend.engine.workbench import Workbench
 from vkbackend.errors import Error, OutOfDeviceMemory
 from vkbackend.formats.gguf_file import GGUFFile

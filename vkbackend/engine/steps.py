@@ -55,8 +55,8 @@ class Steps:
         transfer_bytes = min(max(min(most, align_up(sum(weights), 1024)), least), limits.max_binding) // 16 * 16
         self.transfers = [Tensor.new(Role.HOST, 1, transfer_bytes, 1) for _ in range(2)]
         self.checkpoints = [
-            [Tensor.new(Role.CACHE, 1, part.size, 1) for part in store.forgetful]
-            for _ in range(checkpoints * context.slots if store.forgetful else 0)
+            [Tensor.new(Role.CACHE, 1, part.size, 1) for part in store.slots.forgetful]
+            for _ in range(checkpoints * context.slots if store.slots.forgetful else 0)
         ]
         self.largest_temporary = 0
         self.results = Tensor.new(Role.HOST, self.lanes, RESULT_RING)
@@ -84,11 +84,11 @@ class Steps:
         return Builder(self.target, self.state, shape)
 
     def shape(self, position: int, count: int, output: Output) -> StepShape:
-        return StepShape.covering(position, count, self.store.segment_tokens, output is Output.HIDDEN_ROWS)
+        return StepShape.covering(position, count, self.store.slots.segment_tokens, output is Output.HIDDEN_ROWS)
 
     def shared_shape(self, positions: range, sequences: int, count: int) -> StepShape:
         """For sequences that start within `positions`, each with one token and up to `count` - 1 drafts."""
-        span = StepShape.covering(positions.start, len(positions) - 1 + count, self.store.segment_tokens)
+        span = StepShape.covering(positions.start, len(positions) - 1 + count, self.store.slots.segment_tokens)
         # Matrix cores take a large batch only in whole tiles.
         bucket = row_bucket if 1 in (sequences, count) else ceil_power_of_two
         lanes = bucket(sequences)

@@ -60,7 +60,7 @@ class Stream:
 
     def prepare(self, lane: int) -> None:
         """Before a step that draws its token in this lane."""
-        if self.job.constraint:
+        if self.job.constraint is not None:
             try:
                 self._runner.set_mask(lane, self.job.constraint.allowed())
             except Error as error:
@@ -88,7 +88,7 @@ class Stream:
         if token in job.endings:
             job.finish = "ending"
             return
-        if job.constraint:
+        if job.constraint is not None:
             try:
                 job.constraint.accept(token)
             except Error as error:

@@ -9,8 +9,8 @@ import numpy as np
 
 from vkalloc import format_size
 from vkbackend.engine.needles import Needles
-from vkbackend.engine.plan import find_device, make_target
 from vkbackend.engine.settings import Settings
+from vkbackend.engine.targets import find_device, make_target
 from vkbackend.engine.workbench import Workbench
 from vkbackend.errors import Error, limits_as_errors
 from vkbackend.formats.gguf_file import GGUFFile
@@ -21,8 +21,9 @@ from vkbackend.kernels.attention_route import window_keys
 from vkbackend.kernels.cache import CacheFormat, is_quantized
 from vkbackend.kernels.target import Target
 from vkbackend.models.hyperparameters import Hyperparameters
-from vkbackend.models.inventory import ContextOptions, Inventory
+from vkbackend.models.inventory import Inventory
 from vkbackend.models.layers import head_size
+from vkbackend.models.slots import ContextOptions
 
 DEEPEST = 2_097_152
 LINE_FROM = 16384

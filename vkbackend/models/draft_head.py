@@ -17,7 +17,7 @@ class DraftHead:
         self._model, self._mix, self._feed_forward = model, mix, feed_forward
         self._eh_proj = store.matrix(f"{prefix}.eh_proj.weight", width, 2 * width)
         enorm, hnorm = (store.norm(f"{prefix}.{name}.weight", width) for name in ("enorm", "hnorm"))
-        self._inputs = DraftInputs(enorm, hnorm, store.state(1, width, versioned=True), store.context.versions)
+        self._inputs = DraftInputs(enorm, hnorm, store.slots.state(1, width, versioned=True), store.context.versions)
         own_norm = f"{prefix}.shared_head_norm.weight"
         self._norm = store.norm(own_norm, width) if own_norm in store.tensors else model.output_norm
 

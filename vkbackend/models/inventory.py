@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import accumulate, dropwhile
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,59 +14,17 @@ from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile, TensorInfo
 from vkbackend.formats.tensor_types import FLOAT_TYPES, TensorType
 from vkbackend.graph.tensor import Buffer, Role, Tensor
-from vkbackend.kernels.cache import KVARN, CacheFormat, LayerCache
 from vkbackend.kernels.codebooks import CODEBOOK_TYPES, CODEBOOK_WORDS, codebook_words
 from vkbackend.kernels.rotation import Rotation
 from vkbackend.kernels.rows import Norm
-from vkbackend.kernels.target import ceil_power_of_two
 from vkbackend.kernels.weights import ROW_MULTIPLE, WEIGHT_TYPES, Matrix, width_multiple
 from vkbackend.messages import printable
 from vkbackend.models.hyperparameters import Hyperparameters
 from vkbackend.models.rotations import Rotations
-
-# Ages in a ring are compared as floats.
-_LONGEST_WINDOW = 1 << 22
-# Planning this many takes seconds, and each is a launch in every step.
-_MOST_SEGMENTS = 1 << 17
+from vkbackend.models.slots import ContextOptions, Slots
 
 Stacked = list[tuple[Matrix, list[int]]]
 """Matrices, each with the rows where its parts start."""
-
-
-class TooManySegments(Error):
-    """A shorter context may still be planned."""
-
-
-class ContextOptions(NamedTuple):
-    capacity: int
-    cache_types: tuple[str, str]
-    block_size: int
-    rope_scaling: str | None = None
-    rope_scale: float | None = None
-    rope_freq_base: float | None = None
-    yarn_orig_ctx: int | None = None
-    batch_tokens: int = 1
-    slots: int = 1
-    """Sequences, each of this capacity."""
-    drafts: int = 0
-    """The most that a step verifies."""
-    draft_head: bool = False
-
-    @property
-    def versions(self) -> int:
-        return 1 + self.drafts
-
-
-class Forgetful(NamedTuple):
-    """What later tokens overwrite, so that going back to an earlier position needs a copy of it."""
-
-    tensor: Tensor
-    size: int
-    """Of what one slot needs at one position."""
-    versions: int = 1
-
-    def start(self, slot: int, position: int) -> int:
-        return (slot * self.versions + position % self.versions) * self.size
 
 
 class Inventory:
@@ -74,17 +32,17 @@ class Inventory:
         self, tensors: Mapping[str, TensorInfo], numbers: Hyperparameters, context: ContextOptions, limits: Limits
     ) -> None:
         self.tensors, self.numbers, self.context, self._limits = tensors, numbers, context, limits
-        self.buffers: list[Buffer] = []
         self.matrices: dict[TensorInfo, Matrix] = {}
         self.tables: list[tuple[Tensor, Callable[[GGUFFile], NDArray[Any]]]] = []
-        self.caches: list[LayerCache] = []
-        self.states: list[Tensor] = []
-        self.forgetful: list[Forgetful] = []
-        self.segment_tokens = ceil_power_of_two(context.capacity)
-        """The least of any cache's, which divides all the others."""
+        self.slots = Slots(numbers, context, limits)
         self.rotations = Rotations(numbers)
         self._signs: dict[int, Tensor] = {}
         self._unused = set(tensors)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        weights = (part.tensor for matrix in self.matrices.values() for part in matrix.parts)
+        return [tensor.buffer for tensor in (*weights, *(table for table, _ in self.tables), *self.slots.tensors)]
 
     def info(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> TensorInfo:
         if name not in self.tensors:
@@ -117,7 +75,6 @@ class Inventory:
             self.matrices[info] = matrix._replace(
                 rotation=self._rotation(width) if name in self.rotations.names else None
             )
-            self.buffers += [part.tensor.buffer for part in matrix.parts]
         return self.matrices[info]
 
     def pair(self, gate: str, up: str, *shape: int) -> tuple[Matrix, Matrix]:
@@ -146,7 +103,8 @@ class Inventory:
 
     def table(self, words: int, compute: Callable[[GGUFFile], NDArray[Any]]) -> Tensor:
         """32-bit values that are computed when the model loads."""
-        tensor = self._keep(Tensor.new(Role.WEIGHTS, 1, align_up(words, 4)))
+        tensor = Tensor.new(Role.WEIGHTS, 1, align_up(words, 4))
+        self._limits.check_binding(tensor.size, "a layer's vector")
         self.tables.append((tensor, compute))
         return tensor
 
@@ -158,38 +116,6 @@ class Inventory:
     def norm(self, name: str, width: int) -> Norm:
         return Norm(self.floats(self.info(name, width)), self.numbers.number("attention.layer_norm_rms_epsilon"))
 
-    def cache(self, kv_heads: int, head_size: int, sliding: int = 0) -> LayerCache:
-        context, format = self.context, CacheFormat(kv_heads, head_size, self.context.cache_types)
-        if sliding and KVARN in format.types:  # a window holds only the newest tokens, which stay exact
-            format = format.expanded
-        if 0 < sliding < context.capacity:
-            self.numbers.require(sliding <= _LONGEST_WINDOW, f"a sliding window of {sliding} tokens")
-            format = format._replace(sliding=sliding)
-        format = format.for_batches(max(context.batch_tokens, context.versions))
-        segment_tokens = format.segment_tokens(self._limits, context.block_size, context.slots)
-        segments = (
-            (format.ring if format.sliding else context.capacity) // segment_tokens * self.numbers.count("block_count")
-        )
-        if segments > _MOST_SEGMENTS:
-            raise TooManySegments(
-                f"-c {context.capacity * context.slots} would cut the cache into {segments:,} pieces, and the most is "
-                f"{_MOST_SEGMENTS:,}; lower -c, or raise --block-size or --limits if they are set"
-            )
-        self.segment_tokens = min(self.segment_tokens, segment_tokens)
-        cache = LayerCache.new(format, context.capacity, segment_tokens, context.slots)
-        self.caches.append(cache)
-        self.buffers += [tensor.buffer for tensor in cache.tensors]
-        self.forgetful += [Forgetful(side, side.size // context.slots) for ring in cache.rings for side in ring.sides]
-        return cache
-
-    def state(self, rows: int, width: int, *, versioned: bool = False) -> Tensor:
-        """Recurrent state in f32 for each slot; if `versioned`, for each position that a step may go back to."""
-        versions = self.context.versions if versioned else 1
-        tensor = self._keep(Tensor.new(Role.CACHE, self.context.slots * versions * rows, width))
-        self.states.append(tensor)
-        self.forgetful.append(Forgetful(tensor, rows * tensor.row_bytes, versions))
-        return tensor
-
     @cached_property
     def _codebook(self) -> Tensor:
         return self.table(CODEBOOK_WORDS, lambda _: codebook_words())
@@ -199,11 +125,6 @@ class Inventory:
             signs = self.rotations.signs(width)
             self._signs[width] = self.table(width, lambda _: signs)
         return Rotation(self._signs[width], self.rotations.block)
-
-    def _keep(self, tensor: Tensor) -> Tensor:
-        self._limits.check_binding(tensor.size, "a layer's vector or state")
-        self.buffers.append(tensor.buffer)
-        return tensor
 
 
 def _essential(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -93,7 +93,7 @@ class SelfAttention:
         if style.head_norms:
             query_norm = store.norm(f"{block}.attn_q_norm.weight", size)
             norms = query_norm, query_norm if shared else store.norm(f"{block}.attn_k_norm.weight", size)
-        cache = shared or store.cache(kv_heads, size, style.sliding)
+        cache = shared or store.slots.cache(kv_heads, size, style.sliding)
         self.heads = Attention(
             heads, cache, style.rope, norms, style.gated, style.scale, style.value_norm, bool(shared)
         )

@@ -68,8 +68,8 @@ class GatedDeltaNet:
             taps=store.floats(store.info(f"{block}.ssm_conv1d.weight", channels, CONVOLUTION_TAPS)),
             rates=store.floats(*(store.info(f"{block}.{name}", value_heads) for name in ("ssm_a", "ssm_dt.bias"))),
             norm=store.norm(f"{block}.ssm_norm.weight", size),
-            history=store.state(CONVOLUTION_TAPS + store.context.drafts, channels),
-            state=store.state(values, size, versioned=True),
+            history=store.slots.state(CONVOLUTION_TAPS + store.context.drafts, channels),
+            state=store.slots.state(values, size, versioned=True),
             versions=store.context.versions,
         )
 
