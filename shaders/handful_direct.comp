@@ -15,7 +15,6 @@
 
 // The matrix's lower half is the next 8 rows, or with GATED the same 8 of the second matrix. So ROWS is 16 or 8.
 const uint BLOCKS = TOKENS / 8, SWEEP = 4 * SUBGROUPS;
-layout(constant_id = 15) const bool AHEAD = false;
 
 shared vec4 rooms[SUBGROUPS * TOKENS * 4];
 
@@ -46,13 +45,11 @@ void multiply(const uint matrix, const uint type) {
     UNROLLED(block, BLOCKS) UNROLLED(octet, 4) loaded_x[block][octet] = uvec4(0);
     [[dont_unroll]] for (uint first = 4 * gl_SubgroupID; first < UNITS; first += SWEEP) {
         load_x(first);
-        const Packed present[2] = loaded;
-        if (AHEAD && first + SWEEP < UNITS) load_weights(matrix, type, first + SWEEP);
         Decoded decoded[2];
-        UNROLLED(lower, 2) decoded[lower] = decode_unit(OWN_TYPE(lower), present[lower], OWN_ROW(lower), OWN_UNIT(first));
+        UNROLLED(lower, 2) decoded[lower] = decode_unit(OWN_TYPE(lower), loaded[lower], OWN_ROW(lower), OWN_UNIT(first));
         UNROLLED(octet, 4) {
             uvec4 halves[2];
-            UNROLLED(lower, 2) halves[lower] = unit_halves(OWN_TYPE(lower), present[lower], decoded[lower], octet);
+            UNROLLED(lower, 2) halves[lower] = unit_halves(OWN_TYPE(lower), loaded[lower], decoded[lower], octet);
             UNROLLED(quad, 2) {
                 Weights weights;
                 UNROLLED(pair, 4) SET_PAIR(weights, pair, halves[pair / 2][2 * quad + pair % 2]);
@@ -63,7 +60,7 @@ void multiply(const uint matrix, const uint type) {
                 }
             }
         }
-        if (!AHEAD && first + SWEEP < UNITS) load_weights(matrix, type, first + SWEEP);
+        if (first + SWEEP < UNITS) load_weights(matrix, type, first + SWEEP);
     }
 }
 

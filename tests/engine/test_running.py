@@ -67,7 +67,7 @@ def test_a_rollback_forgets_what_came_after():
 
 
 def test_a_tiny_budget_for_submissions_changes_no_bit(path, monkeypatch):
-    results, tickets, make_target = [], [], plan.make_target
+    results, tickets, make_target = [], [], planning.make_target
     for seconds in (10.0, 1e-5):
         monkeypatch.setattr(
             planning, "make_target", lambda *a, s=seconds: replace(make_target(*a), submission_seconds=s)

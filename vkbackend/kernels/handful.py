@@ -23,8 +23,6 @@ def handful(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
     threads = target.threads(floor_power_of_two(subgroups) * target.subgroup)
     kernel = "handful_direct" if direct else "handful_staged"
     constants = product.constants(x.width) | {"TOKENS": align_up(x.rows, 8), "ROWS": rows}
-    if direct:
-        constants["AHEAD"] = tuning.handful_ahead
     while not fits(target, pipeline := make_pipeline(target, kernel, threads, **constants)):
         if (threads := threads // 2) < target.subgroup:
             break

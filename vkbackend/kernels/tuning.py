@@ -19,7 +19,6 @@ class Tuning:
     handful_least_tokens: int = _one_of(4, 2, 3, 5, 9)
     """From this many tokens, matrix cores pay even though weights must pass through shared memory."""
     handful_subgroups_per_core: int = _one_of(32, 16, 64, 128)
-    handful_ahead: int = _one_of(0, 1)
     handful_least_percent: int = _one_of(80, 0, 90, 101)
     """Workgroups that would keep less of the cores busy take fewer rows."""
 
