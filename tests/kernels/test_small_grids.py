@@ -8,9 +8,12 @@ from tests.kernels.recurring import check_steps
 from tests.support.variants import MAIN_VARIANTS
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.cache import fill_cache
-from vkbackend.kernels.product import add_linear, swiglu
+from vkbackend.kernels.draft import DraftInputs, join_inputs, remember
+from vkbackend.kernels.experts import Experts, add_experts
+from vkbackend.kernels.product import Projection, add_linear, swiglu
+from vkbackend.kernels.rotation import Rotation, rotate
 from vkbackend.kernels.rows import copy
-from vkbackend.kernels.sampling import penalize, sample
+from vkbackend.kernels.sampling import constrain, penalize, sample
 from vkbackend.kernels.weights import embed
 
 pytestmark = pytest.mark.slow
@@ -41,13 +44,51 @@ def sampling(rig):
     logits, g = rig.tensor(rig.normal(8000)), rig.builder(position=600)
     rig.step.set_tokens(0, range(601))
     rig.step.set(penalty_window=512, repeat_penalty=1.5, temperature=1.0, top_p=1.0)
+    rig.step.set(masked=1, reports_logits=1)
+    constrain(g, logits, 8000, rig.raw(rig.rng.integers(0, 2**32, 250, np.uint32)), Tensor.new(Role.HOST, 1, 8000))
     penalize(g, logits, 512)
     sample(g, logits, 8000, Tensor.new(Role.HOST, 1, 4))
     rig.run(g)
 
 
+def balancing(rig):
+    layer = Layer(rig, 400, ("kvarn4", "kvarn4"), kv_heads=3)
+    layer.write(399)
+    layer.step(399, 1)
+
+
+def mixing(rig):
+    (gate, _), (down, _) = (rig.matrix(6 * 64, 64, "Q8_0", unsplit_rows=64) for _ in range(2))
+    results = []
+    for count in (1, 16):
+        g = rig.builder(count)
+        x, router = rig.tensor(rig.normal(count, 64)), Projection(rig.tensor(rig.normal(count, 8)), (0, 6))
+        add_experts(g, x, router, Experts(6, 3, gate, gate, down), rig.norm(64)[0], None)
+        rig.run(g)
+        results.append(x)
+    return results  # a choice's slot may vary from run to run, so the temporaries can't be compared
+
+
+def rotating(rig):
+    g = rig.builder(4)
+    rotate(g, rig.tensor(rig.normal(4, 3072)), Rotation(rig.tensor(np.sign(rig.normal(3072))), 1024))
+    rig.run(g)
+
+
+def drafting(rig):
+    g, x = rig.builder(4, position=3), rig.tensor(rig.normal(4, 64))
+    layer = DraftInputs(rig.norm(64)[0], rig.norm(64)[0], rig.tensor(rig.normal(4, 64)), 4)
+    join_inputs(g, x, x, layer)
+    remember(g, x, layer)
+    rig.run(g)
+
+
 def recurring(rig):
     check_steps(rig, [9, 1])
+
+
+def all_written(rig):
+    return [each.tensors[slot] for each in rig.dispatches for slot in each.pipeline.shader.written_slots]
 
 
 @pytest.mark.parametrize(
@@ -56,16 +97,13 @@ def recurring(rig):
         *((weights, variant, {}) for variant in MAIN_VARIANTS),
         *((attending, variant, {"kv_scratch": "on"}) for variant in ("baseline", "coopmat")),
         (attending, "baseline", {"flash_attention": False}),
-        (sampling, "baseline", {}),
+        *((job, "baseline", {}) for job in (sampling, balancing, mixing, rotating, drafting)),
         (recurring, "subgroup", {}),
     ],
 )
 def test_a_grid_in_pieces_gives_the_same_bits(make_rig, job, variant, wishes):
     whole, in_pieces = (make_rig(variant, limits, {"core_count": 64}, **wishes) for limits in ({}, FEW_GROUPS))
-    job(whole)
-    job(in_pieces)
+    expected, ours = (job(rig) or all_written(rig) for rig in (whole, in_pieces))
     assert any(max(dispatch.groups) > 2 for dispatch in in_pieces.dispatches)
-    for one, other in zip(whole.dispatches, in_pieces.dispatches, strict=True):
-        for slot in one.pipeline.shader.written_slots:
-            ours, expected = in_pieces.read(other.tensors[slot]), whole.read(one.tensors[slot])
-            assert np.array_equal(ours, expected, equal_nan=True), one.label
+    for one, other in zip(expected, ours, strict=True):
+        assert np.array_equal(whole.bytes(one), in_pieces.bytes(other))
