@@ -7,11 +7,10 @@ import pytest
 from tests.support.models import tiny_model
 from tests.support.tools import require
 from vkbackend.device.capabilities import Tier
-from vkbackend.engine import planning
-from vkbackend.engine import self_check
+from vkbackend.engine import planning, self_check
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.settings import Settings
-from vkbackend.errors import Error
+from vkbackend.errors import DeviceLost, Error
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.kernels import matvec
 
@@ -44,6 +43,20 @@ def test_correct_kernels_are_checked_once_and_kept(checks, caplog):
     assert [loaded_tier(), loaded_tier()] == ["subgroup", "subgroup"]
     assert checks == [Tier.SUBGROUP]
     assert not caplog.records
+
+
+def test_a_lost_device_leaves_no_verdict(checks, monkeypatch):
+    results = self_check._results
+
+    def lost_on_the_fast_tier(target):
+        if target.tier > Tier.BASELINE:
+            raise DeviceLost("the driver reset the GPU")
+        return results(target)
+
+    with monkeypatch.context() as patch, pytest.raises(DeviceLost):
+        patch.setattr(self_check, "_results", lost_on_the_fast_tier)
+        loaded_tier()
+    assert loaded_tier() == "subgroup"
 
 
 def test_a_wrong_fast_kernel_is_caught_and_the_fallback_is_announced(checks, caplog, monkeypatch):

@@ -71,6 +71,8 @@ def test_values_take_one_form(name, given, normal):
         ("temp", float("nan")),
         ("top_p", 1.5),
         ("repeat_penalty", 0),
+        ("repeat_penalty", 1e38),
+        ("frequency_penalty", -1e38),
         ("repeat_last_n", 4097),
         ("presence_penalty", 10**400),
         ("seed", 2**32),

@@ -16,7 +16,7 @@ from vkbackend.device.store import StoredFile
 from vkbackend.engine.plan import Plan
 from vkbackend.engine.planning import make_plan
 from vkbackend.engine.workbench import Workbench
-from vkbackend.errors import Error, OutOfDeviceMemory
+from vkbackend.errors import DeviceLost, Error, OutOfDeviceMemory
 from vkbackend.formats.gguf_file import GGUFFile
 from vkbackend.kernels.attention import attention
 from vkbackend.kernels.builder import StepShape
@@ -70,7 +70,7 @@ def _agrees_with_baseline(target: Target) -> bool:
     expected = _results(replace(target, tier=Tier.BASELINE))
     try:
         results = _results(target)
-    except OutOfDeviceMemory:
+    except (OutOfDeviceMemory, DeviceLost):  # these may pass, and a verdict is kept
         raise
     except Error as error:  # a driver that can't compile or run a kernel
         _log.info("%s", error)

@@ -132,6 +132,9 @@ def _limits(value: Any) -> str:
 
 
 _POSITIVE = _real("a number above zero", lambda number: number > 1e-37)
+# Beyond these, a penalized logit could overflow.
+_FACTOR = _real("a number from 1e-6 to 1e6", lambda number: 1e-6 <= number <= 1e6)
+_PENALTY = _real("a number from -1e6 to 1e6", lambda number: abs(number) <= 1e6)
 _PROBABILITY = _real("a number from 0 to 1", lambda number: 0 <= number <= 1)
 _RULES: dict[str, _Rule] = {
     "ctx_size": _optional(whole_number(0)),
@@ -165,10 +168,10 @@ _RULES: dict[str, _Rule] = {
     "top_k": lambda value: max(0, whole_number(-1)(value)),
     "top_p": _PROBABILITY,
     "min_p": _PROBABILITY,
-    "repeat_penalty": _POSITIVE,
+    "repeat_penalty": _FACTOR,
     "repeat_last_n": whole_number(0, MAX_REPEAT_LAST_N),
-    "presence_penalty": _real("a finite number"),
-    "frequency_penalty": _real("a finite number"),
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
     "seed": _optional(whole_number(0, 2**32 - 1), "-1"),
     "ignore_eos": _truth,
 }
