@@ -47,7 +47,9 @@ uint cached_token(const bool side, uint key) {
 }
 
 // One past the last key of this part that the step's token sees.
-uint causal_end(uint token) { return PART == RECORDS ? records_end(position + token) : position + token + 1 - skipped_keys; }
+uint causal_end(uint token) {
+    return PART == RECORDS ? records_end(position + token) : position + token + 1 - skipped_keys;
+}
 
 // False if the workgroup has nothing to do. The keys in use come from the step, so one recording serves many depths.
 bool find_work() {
@@ -78,7 +80,8 @@ void leave_empty() {
 }
 
 vec2 resumed_sums(uint row) {
-    return p.first_key != 0 && first_row + row < rows_in_use ? VEC2(partial_sums, first_partial + row) : vec2(NO_REFERENCE, 0);
+    return p.first_key != 0 && first_row + row < rows_in_use ? VEC2(partial_sums, first_partial + row)
+                                                             : vec2(NO_REFERENCE, 0);
 }
 
 // One past the last key that a row of the tile sees here, or 0 if it sees none around `key`.
@@ -90,4 +93,6 @@ uint visible_end(uint row, uint key) {
 }
 
 // A place that a later token of the batch has taken comes out older than any that is seen.
-uint age_of(uint place, uint row) { return ((position + (first_row + row) / GROUP_HEADS) % RING + RING - place) % RING; }
+uint age_of(uint place, uint row) {
+    return ((position + (first_row + row) / GROUP_HEADS) % RING + RING - place) % RING;
+}

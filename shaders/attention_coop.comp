@@ -57,12 +57,15 @@ Sums from_table() {
     return matrix;
 }
 
-void fill_table_row(uint row, float value) { UNROLLED(i, TABLE_QUADS) tables[OWN_TABLE + row * TABLE_QUADS + i] = vec4(value); }
+void fill_table_row(uint row, float value) {
+    UNROLLED(i, TABLE_QUADS) tables[OWN_TABLE + row * TABLE_QUADS + i] = vec4(value);
+}
 
 // Keys past the end repeat the last one, so that unused slots are never read. Their weights are 0.
 void load(const bool side, uint tile_start) {
     UNROLLED(round, ROUNDS) {
-        const uint item = round * THREADS + THREAD, token = cached_token(side, min(tile_start + item / OCTETS, end_key - 1));
+        const uint item = round * THREADS + THREAD;
+        const uint token = cached_token(side, min(tile_start + item / OCTETS, end_key - 1));
         carried[uint(side)][round] = load_packed(side, token, kv_head, item % OCTETS);
     }
     UNROLLED(round, CHANNEL_ROUNDS) {
@@ -73,7 +76,8 @@ void load(const bool side, uint tile_start) {
 
 void stage(const bool side) {
     UNROLLED(round, ROUNDS) {
-        const uint item = round * THREADS + THREAD, at = (uint(side) * TILE_KEYS + item / OCTETS) * STRIDE + item % OCTETS;
+        const uint item = round * THREADS + THREAD;
+        const uint at = (uint(side) * TILE_KEYS + item / OCTETS) * STRIDE + item % OCTETS;
         if (ITEMS % THREADS != 0 && item >= ITEMS) continue;
         const Channels channels = carried_channels[uint(side)][round % CHANNEL_ROUNDS];
         tiles[at] = packed_to_halves(side, carried[uint(side)][round], channels, item % OCTETS);
@@ -91,7 +95,8 @@ void resume() {
     references = from_table();
     UNROLLED(j, WIDTH) {
         Sums stored;
-        coopMatLoad(stored, partial_values_float, (first_partial + OWN_ROW) * HEAD_SIZE + OWN_COLUMN + j * MATRIX_N, HEAD_SIZE, BY_ROW);
+        coopMatLoad(stored, partial_values_float, (first_partial + OWN_ROW) * HEAD_SIZE + OWN_COLUMN + j * MATRIX_N,
+                    HEAD_SIZE, BY_ROW);
         EACH_ELEMENT(e, stored) outputs[j][e] = references[e] > NO_REFERENCE ? stored[e] : 0.0;
     }
 }
@@ -99,7 +104,9 @@ void resume() {
 void mask(uint tile_start) {
     EACH_ROW(row) {
         const float visible = float(int(visible_end(OWN_ROW + row, tile_start) - tile_start));
-        UNROLLED(i, TABLE_QUADS) tables[OWN_TABLE + row * TABLE_QUADS + i] = visible - (vec4(0, 1, 2, 3) + float(4 * i));
+        UNROLLED(i, TABLE_QUADS) {
+            tables[OWN_TABLE + row * TABLE_QUADS + i] = visible - (vec4(0, 1, 2, 3) + float(4 * i));
+        }
     }
     const Sums margin = from_table();
     UNROLLED(block, BLOCKS) EACH_ELEMENT(e, margin) {
@@ -164,7 +171,8 @@ Left weights_of(const uint k) {
     Left weights;
     sync_subgroup();
     UNROLLED(i, MATRIX_K / MATRIX_N) {
-        coopMatStore(HalfSums(scores[k * MATRIX_K / MATRIX_N + i]), weight_tables, own + i * MATRIX_N / 8, WEIGHT_STRIDE, BY_ROW);
+        coopMatStore(HalfSums(scores[k * MATRIX_K / MATRIX_N + i]), weight_tables, own + i * MATRIX_N / 8,
+                     WEIGHT_STRIDE, BY_ROW);
     }
     sync_subgroup();
     coopMatLoad(weights, weight_tables, own, WEIGHT_STRIDE, BY_ROW);
@@ -175,7 +183,8 @@ Left weights_of(const uint k) {
 void store() {
     if (first_row + OWN_ROW >= rows_in_use) return;
     UNROLLED(j, WIDTH) {
-        coopMatStore(outputs[j], partial_values_float, (first_partial + OWN_ROW) * HEAD_SIZE + OWN_COLUMN + j * MATRIX_N, HEAD_SIZE, BY_ROW);
+        coopMatStore(outputs[j], partial_values_float,
+                     (first_partial + OWN_ROW) * HEAD_SIZE + OWN_COLUMN + j * MATRIX_N, HEAD_SIZE, BY_ROW);
     }
     if (OWN_COLUMN != 0) return;
     to_table(totals);
@@ -223,7 +232,8 @@ void main() {
                 const Left weights = weights_of(k);
                 UNROLLED(j, WIDTH) {
                     Right value;
-                    coopMatLoad(value, tiles, (TILE_KEYS + k * MATRIX_K) * STRIDE + (OWN_COLUMN + j * MATRIX_N) / 8, STRIDE, BY_ROW);
+                    coopMatLoad(value, tiles, (TILE_KEYS + k * MATRIX_K) * STRIDE + (OWN_COLUMN + j * MATRIX_N) / 8,
+                                STRIDE, BY_ROW);
                     outputs[j] = coopMatMulAdd(weights, value, outputs[j]);
                 }
             }

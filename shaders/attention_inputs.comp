@@ -66,7 +66,8 @@ Octet rope(Octet value, uint position, uint octet, bool wanted) {
         }
     } else {
         UNROLLED(i, 2) {
-            const vec4 turn = vec4(cos_and_sin(position, octet * 4 + 2 * i), cos_and_sin(position, octet * 4 + 2 * i + 1));
+            const vec4 turn =
+                vec4(cos_and_sin(position, octet * 4 + 2 * i), cos_and_sin(position, octet * 4 + 2 * i + 1));
             value[i] = value[i] * turn.xxzz + value[i].yxwz * turn.yyww * vec4(-1, 1, -1, 1);
         }
     }
@@ -104,7 +105,8 @@ void main() {
     const bool live = THREAD < HEADS_AT_ONCE * OCTETS && index < HEADS + (ONLY_QUERIES ? 0 : 2 * KV_HEADS);
     const uint role = index < HEADS ? QUERY : index < HEADS + KV_HEADS ? KEY : VALUE;
     const uint head = role == QUERY ? index : (index - HEADS) % KV_HEADS;
-    const uint column = role == QUERY ? p.columns.x + head * p.query_stride : (role == KEY ? p.columns.y : p.columns.z) + head * OCTETS;
+    const uint column =
+        role == QUERY ? p.columns.x + head * p.query_stride : (role == KEY ? p.columns.y : p.columns.z) + head * OCTETS;
     Octet value = OCTET(projected, GROUP.y * p.stride + column + octet);
     const uint position = STEP(position) + token, slot = STEP(slot);
     const bool padding = token >= STEP(count);
@@ -116,11 +118,14 @@ void main() {
             float squares = 0.0;
             for (uint i = 0; i < OCTETS; ++i) squares += summaries[THREAD - octet + i];
             value *= inversesqrt(squares / float(HEAD_SIZE) + p.epsilon);
-            if (role != VALUE) value = matrixCompMult(value, role == QUERY ? OCTET(query_norm, octet) : OCTET(key_norm, octet));
+            if (role != VALUE) {
+                value = matrixCompMult(value, role == QUERY ? OCTET(query_norm, octet) : OCTET(key_norm, octet));
+            }
         }
     }
     value = rope(value, position, octet, live && role != VALUE);
-    value = hadamard(value, !live ? 0 : role == VALUE ? V_ROTATION : K_ROTATION, K_ROTATION > V_ROTATION ? K_ROTATION : V_ROTATION);
+    value = hadamard(value, !live ? 0 : role == VALUE ? V_ROTATION : K_ROTATION,
+                     K_ROTATION > V_ROTATION ? K_ROTATION : V_ROTATION);
 
     if (has_scales(K_TYPE) || has_scales(V_TYPE)) {
         float peak = 0.0;
@@ -134,7 +139,8 @@ void main() {
     const uint place = slot * p.segment_tokens + in_cache - p.segment_start;
     if (!live || padding) return;
     if (role == QUERY) {
-        const uint row = (step_lane * KV_HEADS + head / GROUP_HEADS) * p.query_rows + token * GROUP_HEADS + head % GROUP_HEADS;
+        const uint row =
+            (step_lane * KV_HEADS + head / GROUP_HEADS) * p.query_rows + token * GROUP_HEADS + head % GROUP_HEADS;
         value *= p.query_scale;
         STORE_OCTET(queries, row * OCTETS + octet, HALF_QUERIES, value)
     } else if (in_cache - p.segment_start < p.segment_tokens) {

@@ -48,8 +48,10 @@ void main() {
     const uint octet = item % PIECES * 8 + THREAD % 8, head = item / PIECES % HEADS, token = item / (PIECES * HEADS);
     const uint own_token = enter_row(min(token, p.tokens - 1), p.lane_rows);
     const bool exists = token < p.tokens && octet < OCTETS, live = exists && (p.tokens == 1 || own_token < STEP(count));
-    const uint row = (step_lane * KV_HEADS + head / GROUP_HEADS) * p.query_rows + own_token * GROUP_HEADS + head % GROUP_HEADS;
-    const Octet gate = GATE && live ? OCTET(projected, token * p.gate_stride + p.gate_column + head * 2 * OCTETS + octet) : ZERO_OCTET;
+    const uint row =
+        (step_lane * KV_HEADS + head / GROUP_HEADS) * p.query_rows + own_token * GROUP_HEADS + head % GROUP_HEADS;
+    const Octet gate =
+        GATE && live ? OCTET(projected, token * p.gate_stride + p.gate_column + head * 2 * OCTETS + octet) : ZERO_OCTET;
 
     for (uint first = team; live && first < p.splits; first += BATCH * TEAMS) {
         vec2 batch_sums[BATCH];

@@ -27,7 +27,9 @@ void score(uint key) {
     if (key < end_key) {
         for (uint octet = 0; octet < OCTETS; ++octet) {
             const Octet k = load_octet(KEY, cached_token(KEY, key), kv_head, octet);
-            UNROLLED(row, TILE_ROWS) UNROLLED(i, 2) sums[row] = fma(k[i], query_tile[(row * OCTETS + octet) * 2 + i], sums[row]);
+            UNROLLED(row, TILE_ROWS) {
+                UNROLLED(i, 2) sums[row] = fma(k[i], query_tile[(row * OCTETS + octet) * 2 + i], sums[row]);
+            }
         }
     }
     UNROLLED(row, TILE_ROWS) {
@@ -86,7 +88,8 @@ void store_values(float kept[TILE_ROWS]) {
 }
 
 // Adds up the threads' `totals` and folds in the resumed sums. Returns in `kept` what the resumed values now weigh.
-void store_sums(vec2 resumed[TILE_ROWS], float references[TILE_ROWS], float totals[TILE_ROWS], out float kept[TILE_ROWS]) {
+void store_sums(vec2 resumed[TILE_ROWS], float references[TILE_ROWS], float totals[TILE_ROWS],
+                out float kept[TILE_ROWS]) {
     reduce_rows(totals, false);
     UNROLLED(row, TILE_ROWS) {
         kept[row] = resumed[row].y > 0.0 ? exp2(resumed[row].x - references[row]) : 0.0;

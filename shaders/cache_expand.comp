@@ -5,7 +5,10 @@
 
 #include "common.glsl"
 
-layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint first_key, end_key, segment_start, segment_tokens; } p;
+layout(push_constant) uniform Parameters {
+    COMMON_PARAMETERS;
+    uint first_key, end_key, segment_start, segment_tokens;
+} p;
 
 #include "cache/read.glsl"
 
@@ -19,6 +22,10 @@ void main() {
     if (key >= min(p.end_key, is_kvarn(K_TYPE) ? records_end(end - 1) : end)) return;
     const uint token = STEP(slot) * p.segment_tokens + key - p.segment_start;
     const uint head = index / OCTETS % KV_HEADS, octet = index % OCTETS;
-    if (has_scales(K_TYPE) || is_kvarn(K_TYPE)) UVEC4(expanded_keys, index) = to_halves(load_octet(KEY, token, head, octet));
-    if (has_scales(V_TYPE) || is_kvarn(V_TYPE)) UVEC4(expanded_values, index) = to_halves(load_octet(VALUE, token, head, octet));
+    if (has_scales(K_TYPE) || is_kvarn(K_TYPE)) {
+        UVEC4(expanded_keys, index) = to_halves(load_octet(KEY, token, head, octet));
+    }
+    if (has_scales(V_TYPE) || is_kvarn(V_TYPE)) {
+        UVEC4(expanded_values, index) = to_halves(load_octet(VALUE, token, head, octet));
+    }
 }

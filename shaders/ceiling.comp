@@ -26,12 +26,16 @@ void main() {
         UNROLLED(i, CHAINS) sums[i] = Sums(float(i));
         const Left left = Left(float16_t(p.factor));
         const Right right = Right(float16_t(p.factor));
-        [[dont_unroll]] for (uint round = 0; round < ROUNDS; ++round) UNROLLED(i, CHAINS) sums[i] = coopMatMulAdd(left, right, sums[i]);
+        [[dont_unroll]] for (uint round = 0; round < ROUNDS; ++round) {
+            UNROLLED(i, CHAINS) sums[i] = coopMatMulAdd(left, right, sums[i]);
+        }
         UNROLLED(i, CHAINS) EACH_ELEMENT(e, sums[i]) total += sums[i][e];
 #else
         vec4 sums[CHAINS];
         UNROLLED(i, CHAINS) sums[i] = vec4(0, 1, 2, 3) + float(4 * i + THREAD);
-        [[dont_unroll]] for (uint round = 0; round < ROUNDS; ++round) UNROLLED(i, CHAINS) sums[i] = fma(sums[i], vec4(p.factor), vec4(1));
+        [[dont_unroll]] for (uint round = 0; round < ROUNDS; ++round) {
+            UNROLLED(i, CHAINS) sums[i] = fma(sums[i], vec4(p.factor), vec4(1));
+        }
         UNROLLED(i, CHAINS) total += sum_of(sums[i]);
 #endif
     }

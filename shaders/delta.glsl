@@ -1,6 +1,8 @@
 // What the Gated DeltaNet kernels share. For each value head, with a state M of SIZE x SIZE stored as [key][value]:
 //
-//   change = beta * (v - decay * M k);   o = (decay * M q + change * (k . q)) / sqrt(SIZE);   M = decay * M + change k^T
+//   change = beta * (v - decay * M k);
+//   o = (decay * M q + change * (k . q)) / sqrt(SIZE);
+//   M = decay * M + change k^T
 //
 // Both products use the old M, so they need one reduction between them and not two.
 // A slot has VERSIONS states and a history of the convolution's inputs, both rings by position. So going back over
@@ -30,5 +32,6 @@ uint first_projected = 0;  // the lane's first row
 
 #define SLOT (SLOTS ? STEP(slot) : 0)
 #define PROJECTED(token, column) FLOAT(projected, (first_projected + (token)) * p.stride + (column))
-#define HISTORY(position, channel) FLOAT(history, (SLOT * HISTORY_ROWS + (position) % HISTORY_ROWS) * CHANNELS + (channel))
+#define HISTORY(position, channel) \
+    FLOAT(history, (SLOT * HISTORY_ROWS + (position) % HISTORY_ROWS) * CHANNELS + (channel))
 #define STATE_START(position, head) (((SLOT * VERSIONS + (position) % VERSIONS) * VALUE_HEADS + (head)) * SIZE * SIZE)

@@ -25,7 +25,8 @@ void main() {
     if (live) {
         float total = 0.0;
         UNROLLED(i, OCTETS) total += squares[THREAD / OCTETS * OCTETS + i];
-        const Octet gate = OCTET(projected, (token * p.stride + p.columns.y) / 8 + octet), weight = OCTET(norm, octet % OCTETS);
+        const Octet gate = OCTET(projected, (token * p.stride + p.columns.y) / 8 + octet);
+        const Octet weight = OCTET(norm, octet % OCTETS);
         UNROLLED(i, 2) value[i] *= inversesqrt(total / float(SIZE) + p.epsilon) * weight[i] * silu(gate[i]);
         for (uint channel = octet; token + 3 >= count && channel < CHANNELS; channel += ROW_OCTETS) {
             HISTORY(STEP(position) + token, channel) = PROJECTED(token, p.columns.x + channel);

@@ -8,7 +8,9 @@ float convolved(uint token, uint channel) {
     const uint position = STEP(position) + token;
     vec4 inputs;
     UNROLLED(age, 4) {
-        inputs[3 - age] = age <= token ? PROJECTED(token - age, p.columns.x + channel) : age <= position ? HISTORY(position - age, channel) : 0.0;
+        inputs[3 - age] = age <= token      ? PROJECTED(token - age, p.columns.x + channel)
+                          : age <= position ? HISTORY(position - age, channel)
+                                            : 0.0;
     }
     return silu(dot(inputs, VEC4(taps, channel)));
 }

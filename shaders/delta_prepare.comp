@@ -19,7 +19,8 @@ void main() {
     if (token >= STEP(count)) return;
     const vec2 qk = vec2(convolved(token, channel), convolved(token, K_CHANNELS + channel));
     UNROLLED(i, VALUE_HEADS / KEY_HEADS) {
-        FLOAT(mixed, token * CHANNELS + V_CHANNELS + i * K_CHANNELS + channel) = convolved(token, V_CHANNELS + i * K_CHANNELS + channel);
+        FLOAT(mixed, token * CHANNELS + V_CHANNELS + i * K_CHANNELS + channel) =
+            convolved(token, V_CHANNELS + i * K_CHANNELS + channel);
     }
     const vec3 factors = unit_factors(workgroup_sum(qk.xyxx * qk.xyyy).xyz);
     FLOAT(mixed, token * CHANNELS + channel) = qk.x * factors.x;

@@ -26,15 +26,18 @@ vec4 carried[ROUNDS];
 void load(uint first_token, uint count) {
     const uint head = GROUP.y;
     UNROLLED(round, ROUNDS) {
-        const uint item = round * THREADS + THREAD, token = min(first_token + item / RECORD, count - 1), i = item % RECORD;
+        const uint item = round * THREADS + THREAD, token = min(first_token + item / RECORD, count - 1);
+        const uint i = item % RECORD;
         const uint channel = i < 2 * QUADS ? i / QUADS * K_CHANNELS + head % KEY_HEADS * SIZE + i % QUADS * 4
                                            : V_CHANNELS + head * SIZE + GROUP.x * VALUES + (i - 2 * QUADS) * 4;
-        carried[round] = i == RECORD - 1 ? VEC4(gates, token * VALUE_HEADS + head) : VEC4(mixed, (token * CHANNELS + channel) / 4);
+        carried[round] =
+            i == RECORD - 1 ? VEC4(gates, token * VALUE_HEADS + head) : VEC4(mixed, (token * CHANNELS + channel) / 4);
     }
 }
 
 void main() {
-    const uint head = GROUP.y, lane = THREAD % LANES, own = THREAD / LANES, value = GROUP.x * VALUES + own, count = STEP(count);
+    const uint head = GROUP.y, lane = THREAD % LANES, own = THREAD / LANES, value = GROUP.x * VALUES + own;
+    const uint count = STEP(count);
     const uint before = STATE_START(STEP(position), head), after = STATE_START(STEP(position) + count, head);
 #define STATE(start, i, j) FLOAT(state, start + (((i) * LANES + lane) * 4 + (j)) * SIZE + value)
     load(0, count);
@@ -61,7 +64,10 @@ void main() {
 #endif
             const float change = gate.y * (v - gate.x * sums.y);
             UNROLLED(i, OWNED) owned[i] = fma(k[i], vec4(change), owned[i] * gate.x);
-            if (lane == 0) FLOAT(results, ((first_token + t) * VALUE_HEADS + head) * SIZE + value) = gate.x * sums.x + change * gate.z;
+            if (lane == 0) {
+                FLOAT(results, ((first_token + t) * VALUE_HEADS + head) * SIZE + value) =
+                    gate.x * sums.x + change * gate.z;
+            }
         }
     }
     UNROLLED(i, OWNED) UNROLLED(j, 4) STATE(after, i, j) = owned[i][j];

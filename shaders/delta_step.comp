@@ -65,14 +65,16 @@ float update(const uint token, vec2 gates, bool fresh) {
 void main() {
     step_lane = GROUP.y;
     first_projected = step_lane * TOKENS;
-    const uint head = GROUP.x, key_head = head % KEY_HEADS, position = STEP(position), count = PADDED ? STEP(count) : TOKENS;
+    const uint head = GROUP.x, key_head = head % KEY_HEADS, position = STEP(position);
+    const uint count = PADDED ? STEP(count) : TOKENS;
 #define STATE(position, i) VEC4(state, STATE_START(position, head) / 4 + (i) * THREADS + THREAD)
     UNROLLED(i, OWNED) owned[i] = STATE(position, i);
     vec2 gates[TOKENS];
     float results[TOKENS];  // at first, what the normalised result will be multiplied by
     UNROLLED(token, TOKENS) {
         gates[token] = decay_and_beta(token, head);
-        results[token] = THREAD < SIZE ? FLOAT(norm, THREAD) * silu(PROJECTED(token, p.columns.y + head * SIZE + THREAD)) : 0.0;
+        results[token] =
+            THREAD < SIZE ? FLOAT(norm, THREAD) * silu(PROJECTED(token, p.columns.y + head * SIZE + THREAD)) : 0.0;
     }
     UNROLLED(round, CEIL_DIV(3 * SIZE, THREADS)) {
         const uint i = round * THREADS + THREAD, part = i / SIZE;

@@ -23,7 +23,9 @@ void main() {
     UNROLLED(i, 2) {
         if (OPERATION == GELU_TIMES_OTHER) value[i] = GELU(value[i]) * OTHER[i];
         // NaN must stay, so that the sampler can report it.
-        if (OPERATION == SOFT_CAP) value[i] = mix(p.cap * (2.0 * SIGMOID(2.0 * value[i] / p.cap) - 1.0), value[i], isnan(value[i]));
+        if (OPERATION == SOFT_CAP) {
+            value[i] = mix(p.cap * (2.0 * SIGMOID(2.0 * value[i] / p.cap) - 1.0), value[i], isnan(value[i]));
+        }
     }
     STORE_OCTET(y, at, HALF_OUTPUT, value)
 }

@@ -18,5 +18,7 @@ void main() {
     if (unit >= UNITS || row >= p.rows) return;
     const Packed packed = load_unit(0, TYPE0, row, unit, 0);
     const Decoded decoded = decode_unit(TYPE0, packed, row, unit);
-    UNROLLED(quad, 8) VEC4(y, (GROUP.y * UNITS + unit) * 8 + quad) = p.scale * unit_floats(TYPE0, packed, decoded, quad);
+    UNROLLED(quad, 8) {
+        VEC4(y, (GROUP.y * UNITS + unit) * 8 + quad) = p.scale * unit_floats(TYPE0, packed, decoded, quad);
+    }
 }

@@ -26,7 +26,9 @@ void main() {
         for (uint other = 0; other < expert; ++other) first += CEIL_DIV(counts[other], TILE);
         const uint end = first + CEIL_DIV(counts[expert], TILE);
         next_slots[expert] = first * TILE;
-        for (uint tile = first; tile < (expert == EXPERTS - 1 ? p.tiles : end); ++tile) UINT(routing, tile) = tile < end ? expert : ~0u;
+        for (uint tile = first; tile < (expert == EXPERTS - 1 ? p.tiles : end); ++tile) {
+            UINT(routing, tile) = tile < end ? expert : ~0u;
+        }
         for (uint slot = first * TILE + counts[expert]; slot < end * TILE; ++slot) UINT(routing, p.tiles + slot) = 0;
     }
     barrier();

@@ -1,9 +1,9 @@
 #version 450
 // The product for a handful of tokens, with weights decoded straight into a matrix's registers. See handful.glsl.
 //
-// Vulkan hides which elements a thread holds. This relies on NVIDIA's layout for 16 x 8 x 16, and the self-check catches
-// a driver that has another: thread 4g + t holds four steps of the sum, t's share, of row g of the weights, then of row
-// g + 8, and the same four of token g. The order of a sum is free, so t's share is simply a unit of its own.
+// Vulkan hides which elements a thread holds. This relies on NVIDIA's layout for 16 x 8 x 16, and the self-check
+// catches a driver that has another: thread 4g + t holds four steps of the sum, t's share, of row g of the weights,
+// then of row g + 8, and the same four of token g. The order of a sum is free, so t's share is a unit of its own.
 // Tiers: coopmat2
 
 #include "common.glsl"
@@ -29,7 +29,9 @@ Results sums[BLOCKS];
 #define SET_PAIR(target, pair, word) UNROLLED(i, 2) target[2 * (pair) + i] = unpackFloat2x16(word)[i]
 
 void load_weights(const uint matrix, const uint type, uint first) {
-    UNROLLED(lower, 2) loaded[lower] = load_unit(GATED ? lower : matrix, OWN_TYPE(lower), OWN_ROW(lower), OWN_UNIT(first), 0);
+    UNROLLED(lower, 2) {
+        loaded[lower] = load_unit(GATED ? lower : matrix, OWN_TYPE(lower), OWN_ROW(lower), OWN_UNIT(first), 0);
+    }
 }
 
 void load_x(uint first) {
@@ -46,7 +48,9 @@ void multiply(const uint matrix, const uint type) {
     [[dont_unroll]] for (uint first = 4 * gl_SubgroupID; first < UNITS; first += SWEEP) {
         load_x(first);
         Decoded decoded[2];
-        UNROLLED(lower, 2) decoded[lower] = decode_unit(OWN_TYPE(lower), loaded[lower], OWN_ROW(lower), OWN_UNIT(first));
+        UNROLLED(lower, 2) {
+            decoded[lower] = decode_unit(OWN_TYPE(lower), loaded[lower], OWN_ROW(lower), OWN_UNIT(first));
+        }
         UNROLLED(octet, 4) {
             uvec4 halves[2];
             UNROLLED(lower, 2) halves[lower] = unit_halves(OWN_TYPE(lower), loaded[lower], decoded[lower], octet);

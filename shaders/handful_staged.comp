@@ -1,5 +1,6 @@
 #version 450
-// The product for a handful of tokens on any matrix cores. See handful.glsl. A thread owns one unit of one row at a time.
+// The product for a handful of tokens on any matrix cores. See handful.glsl.
+// A thread owns one unit of one row at a time.
 // A subgroup passes its decoded weights through shared memory of its own, so the loop has no workgroup barrier.
 // Tiers: coopmat
 
@@ -29,7 +30,8 @@ void load(const uint matrix, const uint type, uint row, uint first) {
     loaded[0] = load_unit(matrix, type, row, first + OWN_SIDE, 0);
     if (GATED) loaded[FACTORS - 1] = load_unit(1, TYPE1, row, first + OWN_SIDE, 0);
     UNROLLED(round, X_ROUNDS) {
-        const uint item = (round * SUBGROUP + gl_SubgroupInvocationID) % X_ITEMS, token = min(item / 4 % TOKENS, p.tokens - 1);
+        const uint item = (round * SUBGROUP + gl_SubgroupInvocationID) % X_ITEMS;
+        const uint token = min(item / 4 % TOKENS, p.tokens - 1);
         loaded_x[round] = UVEC4(x, (token * UNITS + first + item / (4 * TOKENS)) * 4 + item % 4);
     }
 }
@@ -39,11 +41,13 @@ void add_half_unit(const uint factor, const uint first_octet) {
         const uint at = OWN_ROOM + k * MATRIX_K / 8;
         Left tokens[DOWN];
         UNROLLED(i, DOWN) {
-            coopMatLoad(tokens[i], rooms, at + (side * TOKENS + i * MATRIX_M) * X_STRIDE + first_octet, X_STRIDE, BY_ROW);
+            coopMatLoad(tokens[i], rooms, at + (side * TOKENS + i * MATRIX_M) * X_STRIDE + first_octet, X_STRIDE,
+                        BY_ROW);
         }
         UNROLLED(j, ACROSS) {
             Right weights;
-            coopMatLoad(weights, rooms, at + WEIGHTS_AT + (side * ROWS + j * MATRIX_N) * WEIGHT_STRIDE, WEIGHT_STRIDE, BY_COLUMN);
+            coopMatLoad(weights, rooms, at + WEIGHTS_AT + (side * ROWS + j * MATRIX_N) * WEIGHT_STRIDE, WEIGHT_STRIDE,
+                        BY_COLUMN);
             UNROLLED(i, DOWN) sums[factor][i][j] = coopMatMulAdd(tokens[i], weights, sums[factor][i][j]);
         }
     }
@@ -63,7 +67,8 @@ void multiply(const uint matrix, const uint type) {
         }
         if (first + SWEEP < UNITS) load(matrix, type, row, first + SWEEP);
         UNROLLED(f, FACTORS) {
-            const uint own_type = f == 0 ? type : TYPE1, at = OWN_ROOM + WEIGHTS_AT + gl_SubgroupInvocationID * WEIGHT_STRIDE;
+            const uint own_type = f == 0 ? type : TYPE1;
+            const uint at = OWN_ROOM + WEIGHTS_AT + gl_SubgroupInvocationID * WEIGHT_STRIDE;
             const Decoded decoded = decode_unit(own_type, present[f], row, first + OWN_SIDE);
             UNROLLED(part, 2) {
                 sync_subgroup();

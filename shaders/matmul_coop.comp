@@ -30,7 +30,8 @@ uint gathered_rows[X_ROUNDS];
 // Eight neighbouring threads write one octet of eight tokens, or eight octets of one: both free of bank conflicts.
 uvec2 x_item(const uint round) {
     const uint index = round * THREADS + THREAD;
-    return OCTETS == 4 ? uvec2(index / 32 * 8 + index / 8 % 4 + index / 4 % 2 * 4, index % 4) : uvec2(index / OCTETS, index % OCTETS);
+    return OCTETS == 4 ? uvec2(index / 32 * 8 + index / 8 % 4 + index / 4 % 2 * 4, index % 4)
+                       : uvec2(index / OCTETS, index % OCTETS);
 }
 
 void load(uint unit) {
@@ -60,8 +61,10 @@ void main() {
     if (ROUTED) UNROLLED(round, X_ROUNDS) gathered_rows[round] = x_row_of(x_item(round).x);
     const uint own_token = gl_SubgroupID % TOKEN_SUBGROUPS * DOWN * MATRIX_M;
     const uint own_column = gl_SubgroupID / TOKEN_SUBGROUPS * OUTPUTS * MATRIX_N;
-    const uint y_at = (GROUP.z * p.tokens + first_token + own_token) * p.y_stride + p.columns[tile_matrix] + first_row + own_column;
-#define IN_RANGE(i, j) (first_token + own_token + i * MATRIX_M < p.tokens && first_row + own_column + j * MATRIX_N < p.rows[tile_matrix])
+    const uint y_at =
+        (GROUP.z * p.tokens + first_token + own_token) * p.y_stride + p.columns[tile_matrix] + first_row + own_column;
+#define IN_RANGE(i, j) \
+    (first_token + own_token + i * MATRIX_M < p.tokens && first_row + own_column + j * MATRIX_N < p.rows[tile_matrix])
 #define Y_AT(i, j) (y_at + i * MATRIX_M * p.y_stride + j * MATRIX_N)
 
     load(first_unit);

@@ -123,7 +123,8 @@ float unit_dot(const uint type, const Packed packed, const Decoded decoded, uint
 #endif
     vec4 sums = vec4(0);
     UNROLLED(quad, 8) {
-        sums += unit_floats(type, packed, decoded, quad) * uintBitsToFloat(staged[(token * PLANES + quad) * PLANE + unit]);
+        sums +=
+            unit_floats(type, packed, decoded, quad) * uintBitsToFloat(staged[(token * PLANES + quad) * PLANE + unit]);
     }
     return sum_of(sums);
 }
@@ -141,7 +142,9 @@ void finish(float sums[TOKENS][FACTORS], uint parity, bool live, uint y_at, floa
     barrier();
     if (lane != 0 || !live) return;
     UNROLLED(token, TOKENS) {
-        const float scale = !NORM ? 1.0 : TOKENS > 1 ? inverse_rms[token] : inversesqrt(offered_sum() / float(32 * UNITS) + p.epsilon);
+        const float scale = !NORM        ? 1.0
+                            : TOKENS > 1 ? inverse_rms[token]
+                                         : inversesqrt(offered_sum() / float(32 * UNITS) + p.epsilon);
         vec2 totals = vec2(0);
         UNROLLED(f, FACTORS) UNROLLED(i, LANES / SHUFFLED) {
             totals[f] += lane_sums[parity][(token * FACTORS + f) * THREADS / SHUFFLED + slot + i * BAND];
@@ -196,7 +199,8 @@ void multiply(const uint matrix, const uint type) {
             }
             const bool more = sweep + SWEEP < UNITS;
             if (more || first_row + stride < rows) {
-                load(matrix, type, min(more ? row : row + stride, rows - 1), min(more ? first + SWEEP : own_unit, UNITS - RUN));
+                load(matrix, type, min(more ? row : row + stride, rows - 1),
+                     min(more ? first + SWEEP : own_unit, UNITS - RUN));
             }
         }
         finish(sums, parity, row < rows, y_at, before);

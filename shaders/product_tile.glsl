@@ -40,7 +40,9 @@ Item item_of(const uint round) {
     item.exists = WEIGHT_ITEMS % THREADS == 0 || index < WEIGHT_ITEMS;
     item.tile_row = index / (BAND * TILE_UNITS) * BAND + index % BAND;
     item.tile_unit = index / BAND % TILE_UNITS;
-    item.matrix = !GATED ? tile_matrix : WEIGHT_ITEMS % (2 * THREADS) == 0 ? 2 * round / WEIGHT_ROUNDS : item.tile_row / TILE_COLUMNS;
+    item.matrix = !GATED                              ? tile_matrix
+                  : WEIGHT_ITEMS % (2 * THREADS) == 0 ? 2 * round / WEIGHT_ROUNDS
+                                                      : item.tile_row / TILE_COLUMNS;
     item.row = min(first_row + item.tile_row % TILE_COLUMNS, p.rows[tile_matrix] - 1);
     return item;
 }
@@ -50,7 +52,8 @@ Packed carried[WEIGHT_ROUNDS];
 void load_weights(uint unit) {
     UNROLLED(round, WEIGHT_ROUNDS) {
         const Item item = item_of(round);
-#define LOAD_ITEM(matrix, type) carried[round] = load_unit(matrix, type, STORED_ROW(matrix, item.row), unit + item.tile_unit, 0)
+#define LOAD_ITEM(matrix, type) \
+    carried[round] = load_unit(matrix, type, STORED_ROW(matrix, item.row), unit + item.tile_unit, 0)
         if (item.exists) { WITH_MATRIX(item.matrix, LOAD_ITEM) }
     }
 }
@@ -58,7 +61,8 @@ void load_weights(uint unit) {
 // Each kernel decodes into its own layout of shared memory.
 void stage_unit(const uint type, const Packed packed, const Decoded decoded, const Item item, uint page);
 
-const bool ONE_TYPE = ((MATRICES > 1 ? TYPE1 ^ TYPE0 : 0) | (MATRICES > 2 ? TYPE2 ^ TYPE0 : 0) | (MATRICES > 3 ? TYPE3 ^ TYPE0 : 0)) == 0;
+const bool ONE_TYPE =
+    ((MATRICES > 1 ? TYPE1 ^ TYPE0 : 0) | (MATRICES > 2 ? TYPE2 ^ TYPE0 : 0) | (MATRICES > 3 ? TYPE3 ^ TYPE0 : 0)) == 0;
 
 void stage_weights(uint unit, uint page) {
     UNROLLED(round, WEIGHT_ROUNDS) {

@@ -19,7 +19,8 @@ OUTPUT(3, y);
 void main() {
     const uint row = GROUP.x * p.octets;
     // A thread's first octets are on their way before the sum is known. With few rows they are its only ones.
-    const Octet first = OCTET(x, row + min(THREAD, p.octets - 1)), first_weight = OCTET(weight, min(THREAD, p.octets - 1));
+    const Octet first = OCTET(x, row + min(THREAD, p.octets - 1));
+    const Octet first_weight = OCTET(weight, min(THREAD, p.octets - 1));
     const Octet weighted = matrixCompMult(first, first_weight);
     float squares = THREAD < p.octets ? squares_of(first) : 0.0;
     for (uint i = THREAD + THREADS; i < p.octets; i += THREADS) squares += squares_of(OCTET(x, row + i));

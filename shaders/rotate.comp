@@ -26,11 +26,13 @@ void main() {
     const uint row = GROUP.y * p.octets, wanted = GROUP.x * THREADS + THREAD, octet = min(wanted, p.octets - 1);
     const uint head_octets = p.octets / (GROUPS * GROUP_HEADS), head = octet / head_octets;
     const uint source = row + (head % GROUP_HEADS * GROUPS + head / GROUP_HEADS) * head_octets + octet % head_octets;
-    Octet value = HALF_INPUT ? Octet(from_halves(UVEC4(x, source).xy), from_halves(UVEC4(x, source).zw)) : OCTET(x, source);
+    Octet value =
+        HALF_INPUT ? Octet(from_halves(UVEC4(x, source).xy), from_halves(UVEC4(x, source).zw)) : OCTET(x, source);
     if (NORM) {
         float squares = 0.0;
         for (uint i = THREAD; i < p.octets; i += THREADS) squares += squares_of(OCTET(x, row + i));
-        value = matrixCompMult(value * inversesqrt(workgroup_sum(squares) / float(8 * p.octets) + p.epsilon), OCTET(norm, octet));
+        value = matrixCompMult(value * inversesqrt(workgroup_sum(squares) / float(8 * p.octets) + p.epsilon),
+                               OCTET(norm, octet));
     }
     const Octet sign = OCTET(signs, octet);
     value = hadamard(INVERSE ? value : matrixCompMult(value, sign), BLOCK, BLOCK);

@@ -24,7 +24,9 @@ void main() {
     for (uint expert = THREAD; expert < EXPERTS; expert += THREADS) {
         const uint own = ranks[expert];
         uint ahead = 0;
-        for (uint other = 0; other < EXPERTS; ++other) ahead += uint(ranks[other] > own || ranks[other] == own && other < expert);
+        for (uint other = 0; other < EXPERTS; ++other) {
+            ahead += uint(ranks[other] > own || ranks[other] == own && other < expert);
+        }
         if (ahead < USED) chosen[ahead] = uvec2(expert, own >= 0x80000000u ? own & 0x7FFFFFFFu : ~own);
     }
     barrier();

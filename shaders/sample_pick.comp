@@ -143,7 +143,8 @@ float total_probability(uint floor) {
 void main() {
     const uint token = enter_row(GROUP.y, p.lane_rows);
     if (token >= STEP(count)) return;
-    const uint position = STEP(position) + (TENTATIVE ? token + 1 : STEP(count)), seed = random_bits(STEP(seed), position);
+    const uint position = STEP(position) + (TENTATIVE ? token + 1 : STEP(count));
+    const uint seed = random_bits(STEP(seed), position);
     const float temperature = SETTING(temperature), top_p = SETTING(top_p), min_p = SETTING(min_p);
     const bool greedy = DRAFT || temperature <= 0.0;
     const uint k = DRAFT && min_p > 0.0 ? DRAFT_RIVALS : greedy ? 1 : STEP(top_k) == 0 ? VOCABULARY : STEP(top_k);
@@ -165,7 +166,8 @@ void main() {
     uvec2 item, best = uvec2(0, ~0u);
     EACH_CANDIDATE(floor) {
         const float gumbel = -log(max(-log(random_fraction(random_bits(seed, item.y))), 1e-8));
-        const uint draw = greedy || k == 1 ? 1 : rank_of(max((logit_of(item.x) - top_logit) / temperature, -1e30) + gumbel);
+        const uint draw =
+            greedy || k == 1 ? 1 : rank_of(max((logit_of(item.x) - top_logit) / temperature, -1e30) + gumbel);
         if (draw > best.x || draw == best.x && item.y < best.y) best = uvec2(draw, item.y);
     }
     if (best.x > 0) atomicMax(best_draw, best.x);

@@ -66,9 +66,11 @@ uvec4 packed_to_halves(const bool side, uvec4 packed, Channels channels, uint oc
         const f16vec2 own = unpackFloat2x16(side == KEY ? packed.w >> packed.z : packed.w);
         UNROLLED(i, 4) {
             // Plants two codes in the mantissas of 1024.
-            precise const f16vec2 codes = unpackFloat2x16(packed.x >> i % 2 * 8 + i / 2 * 4 & 0x000F000Fu | 0x64006400u) - 1024.0hf;
+            precise const f16vec2 codes =
+                unpackFloat2x16(packed.x >> i % 2 * 8 + i / 2 * 4 & 0x000F000Fu | 0x64006400u) - 1024.0hf;
             const f16vec2 scales = unpackFloat2x16(channels.scales[i]), minima = unpackFloat2x16(channels.minima[i]);
-            channels.scales[i] = packFloat2x16(side == KEY ? fma(codes, scales, minima) * own.x : fma(codes, own.xx, own.yy) * scales);
+            channels.scales[i] =
+                packFloat2x16(side == KEY ? fma(codes, scales, minima) * own.x : fma(codes, own.xx, own.yy) * scales);
         }
         return channels.scales;
     }

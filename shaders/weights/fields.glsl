@@ -6,7 +6,10 @@ const uint LOW_BITS = 0x01010101u;
 uint plain_codes(const Packed packed, const uint quad, const uint bits) {
     if (bits == 8) return packed.piece[quad / 4][quad % 4];
     const uint pairs = packed.words[quad / 4] >> quad % 4 * 2 & 3 * LOW_BITS;
-    if (bits < 4) return bits == 2 ? pairs : pairs | (quad < 2 ? packed.words.z << 2 - quad : packed.words.z >> quad - 2) & 4 * LOW_BITS;
+    if (bits < 4) {
+        return bits == 2 ? pairs
+                         : pairs | (quad < 2 ? packed.words.z << 2 - quad : packed.words.z >> quad - 2) & 4 * LOW_BITS;
+    }
     const uint low = packed.piece[0][quad / 2] >> quad % 2 * 4 & 15 * LOW_BITS;
     if (bits == 4) return low;
     const uint high = bits == 5 ? packed.words.x : packed.words[quad / 4], at = quad * (bits - 4) % 8;
@@ -39,7 +42,9 @@ uint trits(uint bytes, uint n) {
 
 #ifdef REPACKING
 uint in_code_order(uint bytes) { return bytes & 0xFF0000FFu | bytes >> 8 & 0xFF00u | bytes << 8 & 0xFF0000u; }
-uvec4 in_code_order(uvec4 w) { return uvec4(in_code_order(w.x), in_code_order(w.y), in_code_order(w.z), in_code_order(w.w)); }
+uvec4 in_code_order(uvec4 w) {
+    return uvec4(in_code_order(w.x), in_code_order(w.y), in_code_order(w.z), in_code_order(w.w));
+}
 
 // The inverse of plain_codes, from the codes of four values in their own order.
 void put_codes(inout Packed packed, const uint quad, const uint bits, uint bytes) {
@@ -53,7 +58,9 @@ void put_codes(inout Packed packed, const uint quad, const uint bits, uint bytes
 // Sixteen bytes whose low nibbles are the first half of a unit.
 uint source_nibbles(uint at, const uint quad) { return source_word(at + quad % 4 * 4) >> quad / 4 * 4 & 15 * LOW_BITS; }
 // Runs of 32 bytes, each with two bits of four units.
-uint source_pairs(uint at, uint unit, const uint quad) { return source_word(at + unit / 4 * 32 + quad * 4) >> unit % 4 * 2 & 3 * LOW_BITS; }
+uint source_pairs(uint at, uint unit, const uint quad) {
+    return source_word(at + unit / 4 * 32 + quad * 4) >> unit % 4 * 2 & 3 * LOW_BITS;
+}
 // Thirty-two bytes, each with one bit of eight units.
 uint source_bits(uint at, uint unit, const uint quad) { return source_word(at + quad * 4) >> unit & LOW_BITS; }
 // A word with one bit for each value.

@@ -12,7 +12,8 @@ void IQ1_M_pack(inout Packed packed, uint block, uint unit) {
 #else
 vec4 IQ1_M_scales(const Packed packed, uint unit) {
     const uvec2 words = packed.tail.xy;
-    const float factor = factor_of(words.x >> 12 & 0xFu | words.x >> 24 & 0xF0u | words.y >> 4 & 0xF00u | words.y >> 16 & 0xF000u);
+    const float factor =
+        factor_of(words.x >> 12 & 0xFu | words.x >> 24 & 0xF0u | words.y >> 4 & 0xF00u | words.y >> 16 & 0xF000u);
     const uint fields = half_of(words, unit / 2) >> unit % 2 * 6;
     const vec2 scales = factor * vec2(1 + 2 * (uvec2(fields, fields >> 3) & 7u)) / 8.0;
     return vec4(scales, -9.0 * scales);

@@ -11,7 +11,8 @@ void IQ1_S_pack(inout Packed packed, uint block, uint unit) {
 }
 #else
 vec4 IQ1_S_scales(const Packed packed, uint unit) {
-    return factor_of(packed.factor) * float(1 + 2 * (half_of(packed.header[0], unit) >> 12 & 7u)) * vec4(1, 1, -9, -9) / 8.0;
+    return factor_of(packed.factor) * float(1 + 2 * (half_of(packed.header[0], unit) >> 12 & 7u)) *
+           vec4(1, 1, -9, -9) / 8.0;
 }
 
 uint IQ1_S_codes(const Packed packed, uint unit, const uint quad) {

@@ -15,7 +15,8 @@ vec4 IQ2_S_scales(const Packed packed, uint unit) {
 }
 
 uint IQ2_S_codes(const Packed packed, uint unit, const uint quad) {
-    const uint index = byte_of(packed.words.xx, quad / 2) | (byte_of(packed.header[0].xy, unit) >> quad / 2 * 2 & 3u) << 8;
+    const uint index =
+        byte_of(packed.words.xx, quad / 2) | (byte_of(packed.header[0].xy, unit) >> quad / 2 * 2 & 3u) << 8;
     return negated_where(EIGHT_OF(IQ2_S, index, quad), spread(packed.words.y >> quad * 4));
 }
 #endif

@@ -13,6 +13,7 @@ vec4 IQ2_XXS_scales(const Packed packed, uint unit) {
 }
 
 uint IQ2_XXS_codes(const Packed packed, uint unit, const uint quad) {
-    return with_even_signs(EIGHT_OF(IQ2_XXS, byte_of(packed.words.xx, quad / 2), quad), packed.words.y >> quad / 2 * 7, quad);
+    return with_even_signs(EIGHT_OF(IQ2_XXS, byte_of(packed.words.xx, quad / 2), quad),
+                           packed.words.y >> quad / 2 * 7, quad);
 }
 #endif

@@ -15,7 +15,9 @@ uint PTQ1_0_codes(const Packed packed, uint unit, const uint quad) {
     const uint at = 8 * unit + quad;
     // The last two bytes each give two digits to a quad. Tripling a byte drops its first.
     const uint pair = packed.tail.z & 0xFFu | packed.tail.z << 8 & 0xFF0000u;
-    const uint bytes = at < 20 ? packed.header[0][quad % 4] : at < 30 ? packed.tail[quad % 2] : pair | (pair * 3 & 0x00FF00FFu) << 8;
+    const uint bytes = at < 20   ? packed.header[0][quad % 4]
+                       : at < 30 ? packed.tail[quad % 2]
+                                 : pair | (pair * 3 & 0x00FF00FFu) << 8;
     return trits(bytes, at < 20 ? at / 4 : at < 30 ? (at - 20) / 2 : (at - 30) * 2);
 }
 #endif

@@ -7,7 +7,9 @@ const Format Q3_K_FORMAT = Format(8, 110, 0, 3, 0, 3, 2);
 void Q3_K_pack(inout Packed packed, uint block, uint unit) {
     packed.tail = uvec3(source_pair(block + 96), source_word(block + 104));
     packed.factor = source_half(block + 108);
-    UNROLLED(quad, 8) put_codes(packed, quad, 3, source_pairs(block + 32, unit, quad) | source_bits(block, unit, quad) << 2);
+    UNROLLED(quad, 8) {
+        put_codes(packed, quad, 3, source_pairs(block + 32, unit, quad) | source_bits(block, unit, quad) << 2);
+    }
 }
 #else
 vec4 Q3_K_scales(const Packed packed, uint unit) {

@@ -8,7 +8,8 @@ void Q6_K_pack(inout Packed packed, uint block, uint unit) {
     packed.header[0] = source_piece(block + 192);
     packed.factor = source_half(block + 208);
     UNROLLED(quad, 8) {
-        const uint low = source_word(block + unit / 4 * 64 + unit % 2 * 32 + quad * 4) >> unit / 2 % 2 * 4 & 15 * LOW_BITS;
+        const uint low =
+            source_word(block + unit / 4 * 64 + unit % 2 * 32 + quad * 4) >> unit / 2 % 2 * 4 & 15 * LOW_BITS;
         put_codes(packed, quad, 6, low | source_pairs(block + 128, unit, quad) << 4);
     }
 }

@@ -32,19 +32,28 @@ INPUT(4, codebook);
 Packed load_unit(const uint matrix, const uint type, uint row, uint first, const uint next) {
     const Format format = format_of(type);
     const Planes planes = planes_of(format, UNITS);
-    const uint band = row / BAND * planes.size, unit_plane = UNITS * BAND, block_plane = unit_plane / format.block_units;
+    const uint band = row / BAND * planes.size, unit_plane = UNITS * BAND;
+    const uint block_plane = unit_plane / format.block_units;
     const uint unit_at = (first + next) * BAND + row % BAND;
     const uint block_at = format.block_units == 1 ? unit_at : first / format.block_units * BAND + row % BAND;
 
     Packed packed;
-    UNROLLED(i, 8) packed.piece[i] = i < format.pieces ? WEIGHT(UVEC4, matrix, band + i * unit_plane + unit_at) : uvec4(0);
+    UNROLLED(i, 8) {
+        packed.piece[i] = i < format.pieces ? WEIGHT(UVEC4, matrix, band + i * unit_plane + unit_at) : uvec4(0);
+    }
     UNROLLED(i, 3) {
-        packed.header[i] = i < format.headers ? WEIGHT(UVEC4, matrix, band + planes.headers + i * block_plane + block_at) : uvec4(0);
-        packed.tail[i] = i < format.tails ? WEIGHT(UINT, matrix, (band + planes.tails) * 4 + i * block_plane + block_at) : 0;
-        packed.words[i] = i < format.words && format.words != 2 ? WEIGHT(UINT, matrix, (band + planes.words) * 4 + i * unit_plane + unit_at) : 0;
+        packed.header[i] =
+            i < format.headers ? WEIGHT(UVEC4, matrix, band + planes.headers + i * block_plane + block_at) : uvec4(0);
+        packed.tail[i] =
+            i < format.tails ? WEIGHT(UINT, matrix, (band + planes.tails) * 4 + i * block_plane + block_at) : 0;
+        packed.words[i] = i < format.words && format.words != 2
+                              ? WEIGHT(UINT, matrix, (band + planes.words) * 4 + i * unit_plane + unit_at)
+                              : 0;
     }
     if (format.words == 2) packed.words.xy = WEIGHT(UVEC2, matrix, (band + planes.words) * 2 + unit_at);
-    packed.factor = format.factor_bytes == 0 ? 0 : WEIGHT(UINT, matrix, (band + planes.factors) * 4 + block_at * format.factor_bytes / 4);
+    packed.factor = format.factor_bytes == 0
+                        ? 0
+                        : WEIGHT(UINT, matrix, (band + planes.factors) * 4 + block_at * format.factor_bytes / 4);
     return packed;
 }
 
@@ -69,7 +78,9 @@ Decoded decode_unit(const uint type, Packed packed, uint row, uint unit) {
 }
 
 vec4 unit_floats(const uint type, const Packed packed, const Decoded decoded, const uint quad) {
-    if (is_quantized(type)) return codes_to_floats(decoded.codes[quad]) * decoded.scales[quad / 4] + decoded.scales[2 + quad / 4];
+    if (is_quantized(type)) {
+        return codes_to_floats(decoded.codes[quad]) * decoded.scales[quad / 4] + decoded.scales[2 + quad / 4];
+    }
     if (type == TYPE_F32) return uintBitsToFloat(packed.piece[quad]);
     const uvec2 pairs = quad % 2 == 0 ? packed.piece[quad / 2].xy : packed.piece[quad / 2].zw;
     if (type == TYPE_F16) return from_halves(pairs);
@@ -81,7 +92,8 @@ vec4 unit_floats(const uint type, const Packed packed, const Decoded decoded, co
 uvec4 unit_halves(const uint type, const Packed packed, const Decoded decoded, const uint octet) {
     if (type == TYPE_F16) return packed.piece[octet];
     if (!is_quantized(type)) {
-        return to_halves(Octet(unit_floats(type, packed, decoded, 2 * octet), unit_floats(type, packed, decoded, 2 * octet + 1)));
+        return to_halves(
+            Octet(unit_floats(type, packed, decoded, 2 * octet), unit_floats(type, packed, decoded, 2 * octet + 1)));
     }
     const float16_t scale = float16_t(decoded.scales[octet / 2]), offset = float16_t(decoded.scales[2 + octet / 2]);
     return uvec4(codes_to_halves(decoded.codes[2 * octet], scale, offset),

@@ -14,7 +14,9 @@ vec4 TQ1_0_scales(const Packed packed, uint unit) { return factor_of(packed.fact
 
 uint TQ1_0_codes(const Packed packed, uint unit, const uint quad) {
     const bool last_run = unit == 7 && quad >= 4;
-    const uint bytes = unit < 5 ? packed.header[quad / 4][quad % 4] : last_run ? packed.tail.x : packed.header[2][quad % 4];
+    const uint bytes = unit < 5   ? packed.header[quad / 4][quad % 4]
+                       : last_run ? packed.tail.x
+                                  : packed.header[2][quad % 4];
     return trits(bytes, unit < 5 ? unit : last_run ? quad - 4 : 2 * (unit - 5) + quad / 4);
 }
 #endif
