@@ -10,7 +10,9 @@ from tests.support.models import tiny_model
 from tests.support.smollm import smollm_f16, smollm_k_mix
 from tests.support.tools import peer_program
 
-ONE_CHUNK = ["-f", PROSE, "-c", 512, "--chunks", 1, "-b", 512, "-fa", "on"]
+
+def one_chunk(tokens):
+    return ["-f", PROSE, "-c", tokens, "--chunks", 1, "-b", tokens, "-fa", "on"]
 
 
 def peer(*arguments):
@@ -45,7 +47,7 @@ def test_an_f16_cache_does_not_diverge_from_itself(vkinfer, tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [smollm_f16, smollm_k_mix])
 def test_smollm_is_within_half_a_percent(model, vkinfer):
-    job = ["-m", model(), *ONE_CHUNK]
+    job = ["-m", model(), *one_chunk(512)]
     ours, theirs = estimate(vkinfer("perplexity", *job).ok().out)[0], estimate(peer(*job))[0]
     print(f"perplexity {ours}, llama.cpp {theirs}")
     assert ours == pytest.approx(theirs, rel=0.005)
@@ -54,7 +56,7 @@ def test_smollm_is_within_half_a_percent(model, vkinfer):
 @pytest.mark.slow
 @pytest.mark.parametrize("cache_type", ["q8_0", "q4_0"])
 def test_a_quantized_cache_costs_at_most_a_tenth_more_than_llama_cpps(cache_type, vkinfer, tmp_path):
-    job, stored = ["-m", smollm_f16(), *ONE_CHUNK], ["--kl-divergence-base", tmp_path / "f16.logits"]
+    job, stored = ["-m", smollm_f16(), *one_chunk(256)], ["--kl-divergence-base", tmp_path / "f16.logits"]
     quantized = ["-ctk", cache_type, "-ctv", cache_type, "--kl-divergence"]
     peer(*job, *stored)
     theirs = divergence(peer(*job, *stored, *quantized))

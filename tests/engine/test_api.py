@@ -171,7 +171,7 @@ def test_loading_again_and_again_leaves_nothing(ending, cycles):
 
     def cycle():
         model = vkbackend.load(tiny_model("llama-tiny"), **EXACT | {"ctx_size": cache_bytes // 2048})
-        assert "".join(model.generate("a", max_tokens=4, **GREEDY))
+        assert "".join(model.generate([100], max_tokens=4, **GREEDY))
         if ending == "closed":
             model.close()
             kept.append(model)

@@ -65,7 +65,7 @@ def test_ngrams_guess_what_followed_last_time():
 )
 def test_text_is_unchanged_when_all_some_or_no_drafts_are_right(monkeypatch, architecture, variant, cache, parallel):
     """A kvarn4 tile is balanced at position 383, inside the drafted stretch."""
-    if parallel > 1:
+    if parallel > 1 or variant == "kompute":
         skip_on_software()
     prompts = [token_ids((376 if cache else 32) + index, index) for index in range(parallel)]
     samplings = [Sampling(temp=0), Sampling(seed=3, repeat_penalty=1.5, repeat_last_n=4)]

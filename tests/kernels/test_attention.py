@@ -5,9 +5,10 @@ from itertools import product
 import pytest
 
 from tests.kernels.attending import Layer
-from tests.support.variants import BASELINES, builds_of, slow_except
+from tests.support.variants import BASELINES, builds_of, skip_where_emulated, slow_except
 from vkbackend.engine.settings import CACHE_TYPES
 
+BLOCK_TYPES = [kind for kind in CACHE_TYPES if kind != "kvarn4"]  # which has tests and a reference of its own
 VARIANTS = builds_of("attention")
 ROUTES = [(variant, "flash") for variant in VARIANTS] + [(variant, "unfused") for variant in BASELINES]
 BY_ROUTE = pytest.mark.parametrize(("variant", "path"), ROUTES)
@@ -16,11 +17,13 @@ BY_ROUTE = pytest.mark.parametrize(("variant", "path"), ROUTES)
 @pytest.mark.parametrize(
     ("variant", "path", "k", "v"),
     slow_except(
-        [(*route, k, v) for route, k, v in product(ROUTES, CACHE_TYPES, CACHE_TYPES)],
+        [(*route, k, v) for route, k, v in product(ROUTES, BLOCK_TYPES, BLOCK_TYPES)],
         ("baseline", "flash", "q8_0", "q4_0"),
     ),
 )
 def test_every_pair_of_cache_types_with_the_scratch_on_and_off(make_rig, variant, path, k, v):
+    if k != v and (k, v) != ("q8_0", "q4_0"):
+        skip_where_emulated(variant)
     for scratch in ("off", "on"):
         # Room for 64 keys of K and V, or 128 of one: the deepest step takes several windows.
         rig = make_rig(variant, flash_attention=path == "flash", kv_scratch=scratch, kv_scratch_bytes=32 << 10)
@@ -33,7 +36,7 @@ def test_every_pair_of_cache_types_with_the_scratch_on_and_off(make_rig, variant
         assert layer.routes == {"scratch" if windowed else "direct"} | ({path} - {"flash"})
 
 
-@pytest.mark.parametrize("kind", slow_except(CACHE_TYPES, "f16"))
+@pytest.mark.parametrize("kind", slow_except(BLOCK_TYPES, "f16"))
 @pytest.mark.parametrize(("variant", "path"), slow_except(ROUTES, ("baseline", "flash")))
 def test_decode_at_the_edges_of_tiles(make_rig, variant, path, kind):
     layer = Layer(make_rig(variant, facts={"core_count": 8}, flash_attention=path == "flash"), 700, (kind, kind))

@@ -123,8 +123,8 @@ def test_matrices_split_by_rows(rig_for, route, tokens):
 @pytest.mark.parametrize("route", BATCH)
 def test_a_narrow_product_splits_its_width(rig_for, route):
     rig = rig_for(route, core_count=128)
-    check_add(rig, route, 13, 1792, 48, "Q4_K")
-    check_projection(rig, route, 13, 1792, [(41, "Q4_K")], with_norm=False)
+    check_add(rig, route, 19, 1792, 48, "Q4_K")
+    check_projection(rig, route, 19, 1792, [(41, "Q4_K")], with_norm=False)
     assert len(rig.ran("sum_splits")) == 2
 
 

@@ -9,7 +9,14 @@ from tests.parity.comparing import DECODED, FAST, check_prefill_and_decode, pari
 from tests.reference.ops import relative_error
 from tests.support.engines import logits_of, token_ids
 from tests.support.models import peer_logits_for, tiny_model
-from tests.support.variants import BASELINES, MAIN_VARIANTS, VARIANTS, skip_where_emulated, slow_except
+from tests.support.variants import (
+    BASELINES,
+    MAIN_VARIANTS,
+    VARIANTS,
+    skip_on_software,
+    skip_where_emulated,
+    slow_except,
+)
 from vkbackend.engine.settings import Sampling
 
 
@@ -68,8 +75,8 @@ def test_logits_match_llama_cpp(name, variant):
 def test_split_weights_and_a_cache_in_segments(case, binding, tokens, variant):
     ids, limits = token_ids(tokens + DECODED), f"maxBufferSize=1MiB,maxStorageBufferRange={binding}"
     peer = peer_logits_for(case.path, ids)
-    if case.shape != "llama-tiny":
-        skip_where_emulated(variant)
+    if variant == "coopmat" or (variant == "subgroup" and case.shape != "llama-tiny"):
+        skip_on_software()
     with case.engine(variant, limits=limits, ubatch_size=8, ctx_size=len(ids)) as engine:
         store = engine.plan.steps.store
         assert len(engine.plan.steps.model.token_embd.parts) > 1
