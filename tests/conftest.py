@@ -3,10 +3,12 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support import bounds, drivers
+from tests.support.kept_devices import borrow_runtime, close_kept_runtimes
 from tests.support.rig import Rig, close_devices
 from tests.support.variants import BASELINES, slow_except
 
@@ -23,6 +25,7 @@ def pytest_configure(config):
 
 def pytest_unconfigure():
     close_devices()
+    close_kept_runtimes()
 
 
 def pytest_generate_tests(metafunc):
@@ -44,6 +47,15 @@ def validation(request):
     yield layers
     if messages := layers.take_messages():
         pytest.fail(f"the validation layers said:\n{messages[:4000]}", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _keep_devices(request):
+    if request.path.parent.name == "device" or request.node.get_closest_marker("own_device"):
+        yield
+    else:
+        with mock.patch("vkbackend.device.device.VulkanRuntime", borrow_runtime):
+            yield
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,7 @@ def vkinfer(capsys):
 @pytest.fixture
 def tiny():
     """Its vocabulary is bytes, so an ASCII prompt has a token for each character."""
-    return tiny_model("llama-tiny", "Q4_K")  # one type takes fewer pipelines than a mix
+    return tiny_model("llama-tiny")
 
 
 @pytest.fixture

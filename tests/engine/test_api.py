@@ -163,6 +163,7 @@ def held():
 
 
 @pytest.mark.slow
+@pytest.mark.own_device
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("ending", "cycles"), [("closed", 20), ("dropped", 3)])
 def test_loading_again_and_again_leaves_nothing(ending, cycles):
@@ -170,7 +171,7 @@ def test_loading_again_and_again_leaves_nothing(ending, cycles):
     kept = []  # so that only `close` can have freed them
 
     def cycle():
-        model = vkbackend.load(tiny_model("llama-tiny"), **EXACT | {"ctx_size": cache_bytes // 2048})
+        model = vkbackend.load(tiny_model("llama-tiny", "F16"), **EXACT | {"ctx_size": cache_bytes // 2048})
         assert "".join(model.generate([100], max_tokens=4, **GREEDY))
         if ending == "closed":
             model.close()

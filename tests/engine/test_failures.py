@@ -10,6 +10,8 @@ from tests.support.paper import PaperRuntime
 from tests.support.variants import real_device
 from vkbackend.errors import DeviceLost, OutOfDeviceMemory
 
+pytestmark = pytest.mark.own_device
+
 TEMPLATE = "tokenizer.chat_template=str:{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
 
 

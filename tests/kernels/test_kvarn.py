@@ -13,20 +13,8 @@ TYPES, TILE = ("kvarn4", "kvarn4"), 128
 
 
 def stored(layer, side):
-    """Reads one side's records by the layout in shaders/cache/kvarn.glsl: [tokens, heads, size]."""
-    size, heads, spans = layer.size, layer.k.shape[1], -(-layer.size // 128)
     data = np.concatenate([layer.rig.bytes(segment.sides[side]) for segment in layer.cache.segments])
-    records = data.reshape(layer.cache.segments[-1].end // TILE, heads, -1)[1:]
-    code_bytes = records[..., : TILE * size // 2].reshape(len(records), heads, TILE, -1, 4)[..., [0, 2, 1, 3]]
-    codes = np.concatenate([code_bytes & 15, code_bytes >> 4], axis=-1).reshape(len(records), heads, TILE, size)
-    halves = records[..., TILE * size // 2 :].copy().view(np.float16).astype(np.float64)
-    by_token, by_channel = np.split(halves, [spans * TILE * (1 + side)], axis=-1)
-    by_token = by_token.reshape(*codes.shape[:2], spans, TILE, -1).swapaxes(2, 3).repeat(size // spans, axis=3)
-    if side:
-        values = (codes * by_token[..., 0] + by_token[..., 1]) * by_channel[:, :, None]
-    else:
-        values = (codes * by_channel[:, :, None, :size] + by_channel[:, :, None, size:]) * by_token[..., 0]
-    return np.concatenate([np.zeros((TILE, heads, size)), values.swapaxes(1, 2).reshape(-1, heads, size)])
+    return kvarn.read_records(data, layer.cache.segments[-1].end, layer.k.shape[1], layer.size, side)
 
 
 def rotated(layer):

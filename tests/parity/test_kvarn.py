@@ -1,23 +1,47 @@
 """Whole models with a kvarn4 cache, against the NumPy model: llama.cpp has no such cache."""
 
+import numpy as np
 import pytest
 
 from tests.parity.comparing import FAST
+from tests.reference import kvarn
 from tests.reference import model as reference
 from tests.reference.ops import relative_error
 from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_of, token_ids
 from tests.support.models import tiny_model
 from tests.support.variants import VARIANTS, skip_on_software
+from vkbackend.graph.program import run_once
+from vkbackend.kernels.rows import copy
 
 pytestmark = pytest.mark.slow
 
 IDS, TYPES = token_ids(650), {"cache_type_k": "kvarn4", "cache_type_v": "kvarn4"}
 
 
+def records_of(engine):
+    """Each attention layer's keys, then its values."""
+    steps = engine.plan.steps
+
+    def download(tensor):
+        g = steps.builder()
+        copy(g, tensor, steps.transfers[0], tensor.size)
+        run_once(engine.memory, g.dispatches)
+        return np.frombuffer(engine.memory.view(steps.transfers[0]), np.uint8)[: tensor.size].copy()
+
+    for cache in steps.store.slots.caches:
+        for side in (0, 1):
+            data = np.concatenate([download(segment.sides[side]) for segment in cache.segments])
+            yield kvarn.read_records(data, cache.segments[-1].end, cache.format.kv_heads, cache.format.head_size, side)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
-def test_prefill_and_decode_across_tiles_and_segments(architecture, variant):
+def test_prefill_and_decode_across_tiles_and_segments(architecture, variant, monkeypatch):
+    """Noise of a thousandth rounds some values to the next of 16 levels, which moves these logits by 5%.
+
+    So the reference attends to the device's records, once they prove as close to its own keys and values as its own.
+    """
     if architecture != "llama" or variant not in ("baseline", "kompute"):
         skip_on_software()
     path = tiny_model(f"{architecture}-tiny", "Q4_K")
@@ -25,7 +49,19 @@ def test_prefill_and_decode_across_tiles_and_segments(architecture, variant):
         ours = [*logits_of(engine, IDS[:636], 512), *(logits_of(engine, [token])[0] for token in IDS[636:])]
         assert len(engine.plan.steps.store.slots.caches[0].segments) > 1
         assert engine.report()["memory"]["total"] == engine.plan.to_json()["memory"]["total"]
+        with np.errstate(invalid="ignore"):  # records that are not yet written hold anything
+            records = list(records_of(engine))
+    round_trip, recorded = kvarn.round_trip, slice(128, 512)
+
+    def from_the_device(x, *, keys):
+        own, stored = round_trip(x, keys=keys), records.pop(0)[recorded]
+        assert relative_error(stored, x[recorded]) < 1.02 * relative_error(own[recorded], x[recorded])
+        own[recorded] = stored
+        return own
+
+    monkeypatch.setattr(kvarn, "round_trip", from_the_device)
     expected, exact = (reference.logits(path, IDS, kind, kind)[512:] for kind in ("kvarn4", "f16"))
+    assert not records
     assert_close(ours, expected, FAST)
     assert relative_error(ours, expected) < relative_error(ours, exact) / 2
 

@@ -42,6 +42,21 @@ def round_trip(x, *, keys):
     return out
 
 
+def read_records(data, tokens, heads, size, side):
+    """One side's bytes, by the layout in shaders/cache/kvarn.glsl, as [tokens, heads, size]. Tile 0 has no record."""
+    records, spans = data.reshape(tokens // TILE, heads, -1)[1:], -(-size // TILE)
+    code_bytes = records[..., : TILE * size // 2].reshape(len(records), heads, TILE, -1, 4)[..., [0, 2, 1, 3]]
+    codes = np.concatenate([code_bytes & 15, code_bytes >> 4], axis=-1).reshape(len(records), heads, TILE, size)
+    halves = records[..., TILE * size // 2 :].copy().view(np.float16).astype(np.float64)
+    by_token, by_channel = np.split(halves, [spans * TILE * (1 + side)], axis=-1)
+    by_token = by_token.reshape(*codes.shape[:2], spans, TILE, -1).swapaxes(2, 3).repeat(size // spans, axis=3)
+    if side:
+        values = (codes * by_token[..., 0] + by_token[..., 1]) * by_channel[:, :, None]
+    else:
+        values = (codes * by_channel[:, :, None, :size] + by_channel[:, :, None, size:]) * by_token[..., 0]
+    return np.concatenate([np.zeros((TILE, heads, size)), values.swapaxes(1, 2).reshape(-1, heads, size)])
+
+
 def attention_with_exact_tokens(q, exact, rounded, first_position, scale):
     """Each query sees the first tile and the newest 128 to 255 tokens in `exact`, and the rest in `rounded` (K, V)."""
     ends = np.maximum((first_position + np.arange(len(q)) + 1) // TILE - 1, 1) * TILE
