@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure steps that carry several rows: of many sequences, or of one with drafts to verify.
 
-    bench_rows.py sequences MODEL [--batched-bench PATH]
+    bench_rows.py sequences MODEL [--batched-bench PATH] [-r 3]
     bench_rows.py drafts MODEL [--depth 2000] [--spec-type ngram]
 
 Each figure is a median, after one untimed round.
@@ -30,7 +30,6 @@ from vkbackend.formats.gguf_file import GGUFFile
 
 SEQUENCES = (1, 2, 4, 8, 16)
 PROMPT = GENERATED = 128
-ROUNDS = 3
 GREEDY = Sampling(temp=0)
 
 
@@ -56,8 +55,8 @@ def decode_rate(scheduler: Scheduler, prompts: list[list[int]]) -> float:
     return rate
 
 
-def peer_rates(program: Path, model: Path, context: int) -> dict[int, float]:
-    counts = ",".join(map(str, SEQUENCES * (1 + ROUNDS)))
+def peer_rates(program: Path, model: Path, context: int, rounds: int) -> dict[int, float]:
+    counts = ",".join(map(str, SEQUENCES * (1 + rounds)))
     flags = ["-c", context, "-fa", "on", "-ngl", 99, "-t", 8, "-npp", PROMPT, "-ntg", GENERATED, "-npl", counts]
     lines = output_of([program, "-m", model, *flags, "--output-format", "jsonl"]).splitlines()
     rows = [json.loads(line) for line in lines if line.startswith("{")][len(SEQUENCES) :]
@@ -70,8 +69,8 @@ def compare_sequences(args: argparse.Namespace) -> None:
         scheduler, random = Scheduler(engine), np.random.default_rng(0)
         for count in SEQUENCES:
             prompts = random.integers(0, engine.plan.vocab_size, (count, PROMPT)).tolist()
-            ours[count] = statistics.median([decode_rate(scheduler, prompts) for _ in range(1 + ROUNDS)][1:])
-    peer = peer_rates(args.batched_bench, args.model, context) if args.batched_bench else {}
+            ours[count] = statistics.median([decode_rate(scheduler, prompts) for _ in range(1 + args.r)][1:])
+    peer = peer_rates(args.batched_bench, args.model, context, args.r) if args.batched_bench else {}
     print("| Sequences | Tokens a second | llama.cpp | Ratio |\n|--:|--:|--:|--:|")
     for count, rate in ours.items():
         beside = f"{peer[count]:,.0f} | **{rate / peer[count]:.2f}**" if peer else " | "
@@ -105,6 +104,7 @@ def main() -> None:
     parser.add_argument("rows", choices=("sequences", "drafts"))
     parser.add_argument("model", type=Path)
     parser.add_argument("--batched-bench", type=Path, metavar="PATH", help="llama.cpp b9222's llama-batched-bench")
+    parser.add_argument("-r", type=int, default=3, help="timed rounds of sequences")
     parser.add_argument("--depth", type=int, default=2000)
     parser.add_argument("--spec-type", default="ngram")
     args = parser.parse_args()

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.parity.comparing import FAST
+from tests.parity.comparing import BASELINE, FAST
 from tests.reference import kvarn
 from tests.reference import model as reference
 from tests.reference.ops import relative_error
 from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_of, token_ids
 from tests.support.models import tiny_model
-from tests.support.variants import VARIANTS, skip_on_software
+from tests.support.variants import BASELINES, VARIANTS, skip_on_software
 from vkbackend.graph.program import run_once
 from vkbackend.kernels.rows import copy
 
@@ -42,7 +42,7 @@ def test_prefill_and_decode_across_tiles_and_segments(architecture, variant, mon
 
     So the reference attends to the device's records, once they prove as close to its own keys and values as its own.
     """
-    if architecture != "llama" or variant not in ("baseline", "kompute"):
+    if architecture != "llama" or variant not in BASELINES:
         skip_on_software()
     path = tiny_model(f"{architecture}-tiny", "Q4_K")
     with engine_for(path, variant, ubatch_size=32, ctx_size=700, block_size=32768, **TYPES) as engine:
@@ -62,7 +62,7 @@ def test_prefill_and_decode_across_tiles_and_segments(architecture, variant, mon
     monkeypatch.setattr(kvarn, "round_trip", from_the_device)
     expected, exact = (reference.logits(path, IDS, kind, kind)[512:] for kind in ("kvarn4", "f16"))
     assert not records
-    assert_close(ours, expected, FAST)
+    assert_close(ours, expected, BASELINE if variant in BASELINES else FAST)
     assert relative_error(ours, expected) < relative_error(ours, exact) / 2
 
 
