@@ -4,12 +4,13 @@
     bench_rows.py sequences MODEL [--batched-bench PATH] [-r 3]
     bench_rows.py drafts MODEL [--depth 2000] [--spec-type ngram]
 
-Each figure is a median, after one untimed round.
+Each figure is a median, after one untimed round. In that round llama.cpp may compile kernels for a minute.
 """
 
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,6 +71,7 @@ def compare_sequences(args: argparse.Namespace) -> None:
         for count in SEQUENCES:
             prompts = random.integers(0, engine.plan.vocab_size, (count, PROMPT)).tolist()
             ours[count] = statistics.median([decode_rate(scheduler, prompts) for _ in range(1 + args.r)][1:])
+            print(f"{count} at once: {ours[count]:,.0f} tokens a second", file=sys.stderr, flush=True)
     peer = peer_rates(args.batched_bench, args.model, context, args.r) if args.batched_bench else {}
     print("| Sequences | Tokens a second | llama.cpp | Ratio |\n|--:|--:|--:|--:|")
     for count, rate in ours.items():
