@@ -67,3 +67,10 @@ def test_a_broken_template_still_allows_run(vkinfer, tiny):
 def test_malformed_messages_are_named(tiny, messages):
     with vkbackend.load(tiny, override_kv=TEMPLATE[1]) as model, pytest.raises(vkbackend.Error, match="messages"):
         model.chat(messages)
+
+
+@pytest.mark.slow
+def test_a_template_that_adds_no_text_of_its_own(vkinfer, tiny, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\n"))
+    bare = "tokenizer.chat_template=str:{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert "prompt: 3 tokens" in vkinfer("chat", "-m", tiny, "--override-kv", bare, *SHORT, "-v").ok().err

@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
             job.progress, job.constraint = progress, constraint()
             return job
 
-        first = prepare(question or "")  # so that a template or a question that can't work is refused before loading
+        # So that a template or a question that can't work is refused before loading.
+        first = prepare("?" if question is None else question)
         with Engine(file, plan, progress) as engine:
             generating.announce(engine, progress)
             scheduler = Scheduler(engine)
