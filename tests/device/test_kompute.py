@@ -1,10 +1,8 @@
 """Models on a kp.Manager. The kernel, parity and stress tests run on this runtime too, as the variant "kompute"."""
 
 import json
-import resource
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ import pytest
 import vkbackend
 from tests.cli.running import in_new_process
 from tests.support.engines import engine_for, token_ids
+from tests.support.memory import host_memory
 from tests.support.models import tiny_model
 from tests.support.smollm import smollm_k_mix
 from tests.support.variants import real_device, runtime_of
@@ -101,7 +100,7 @@ def test_decoding_replays_its_sequences(kp, tiny, monkeypatch):
 def memory_in_use():
     """A software driver's device memory is the process's own."""
     if real_device().kind == "cpu":
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return host_memory()
     return -next(device.limits.memory_budget for device in list_devices() if device.index == real_device().index)
 
 

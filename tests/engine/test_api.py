@@ -2,16 +2,16 @@
 
 import gc
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import vkbackend
+from tests.support.memory import host_memory
 from tests.support.models import peer_logits_for, tiny_model
+from tests.support.variants import real_device
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
 GREEDY = {"temp": 0, "ignore_eos": True}
@@ -157,9 +157,8 @@ def test_a_closed_model_says_so():
 
 
 def held():
-    """Address space, in which a software driver's device memory lies too, then open files and threads."""
-    size = int(re.search(r"VmSize:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    return size, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+    """Memory, open files and threads."""
+    return host_memory(), len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
 
 @pytest.mark.slow
@@ -167,21 +166,25 @@ def held():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("ending", "cycles"), [("closed", 20), ("dropped", 3)])
 def test_loading_again_and_again_leaves_nothing(ending, cycles):
-    cache_bytes = 256 * 2**20
+    cache_bytes = 64 * 2**20
     kept = []  # so that only `close` can have freed them
 
     def cycle():
         model = vkbackend.load(tiny_model("llama-tiny", "F16"), **EXACT | {"ctx_size": cache_bytes // 2048})
         assert "".join(model.generate([100], max_tokens=4, **GREEDY))
+        while_open = host_memory()
         if ending == "closed":
             model.close()
             kept.append(model)
+        return while_open
 
-    cycle()
+    while_open = cycle()
     gc.collect()
     before = held()
+    if real_device().kind == "cpu":
+        assert while_open - before[0] >= cache_bytes
     for _ in range(cycles):
         cycle()
     gc.collect()
     size, files, threads = np.subtract(held(), before)
-    assert size < cache_bytes and files <= 0 and threads <= 0
+    assert size < cache_bytes / 4 and files <= 0 and threads <= 0
