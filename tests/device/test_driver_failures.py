@@ -1,7 +1,6 @@
 """The real driver fails one call, through the public API: an error of ours, nothing left, and the next load works."""
 
 import gc
-import os
 import sys
 from collections import Counter
 
@@ -9,6 +8,7 @@ import pytest
 
 import vkbackend
 from tests.support.models import tiny_model
+from tests.support.resources import open_files
 from tests.support.variants import real_device
 from vkbackend.device import compile_notice
 from vkbackend.device.loader import vulkan
@@ -76,10 +76,6 @@ def use_a_model():
     path = tiny_model("llama-tiny", "F16", layers=1)
     with vkbackend.load(path, kernels="baseline", ctx_size=64, ubatch_size=1, block_size="512KiB") as model:
         return "".join(model.generate("a", max_tokens=3, temp=0, ignore_eos=True)), model.logits([1]).tobytes()
-
-
-def open_files():
-    return len(os.listdir("/proc/self/fd")) if sys.platform == "linux" else 0
 
 
 @pytest.mark.slow

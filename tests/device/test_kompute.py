@@ -10,8 +10,8 @@ import pytest
 import vkbackend
 from tests.cli.running import in_new_process
 from tests.support.engines import engine_for, token_ids
-from tests.support.memory import host_memory
 from tests.support.models import tiny_model
+from tests.support.resources import host_memory
 from tests.support.smollm import smollm_k_mix
 from tests.support.variants import real_device, runtime_of
 from vkbackend.device.kompute import BorrowedManager, kompute, open_manager

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import vkbackend
-from tests.support.memory import host_memory
 from tests.support.models import peer_logits_for, tiny_model
+from tests.support.resources import host_memory, open_files
 from tests.support.variants import real_device
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
@@ -158,7 +158,7 @@ def test_a_closed_model_says_so():
 
 def held():
     """Memory, open files and threads."""
-    return host_memory(), len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+    return host_memory(), open_files(), len(os.listdir("/proc/self/task"))
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
-"""The memory that this process is using, a software driver's device memory included."""
+"""What this process holds, for the tests that look for leaks."""
 
 import ctypes
+import os
 import sys
 from pathlib import Path
 
-import pytest
+from tests.support.tools import require
 
 _HEAP_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -19,8 +20,7 @@ def host_memory():
     The process's size won't do, since malloc keeps a varying few hundred MiB of what was freed.
     """
     heap_info = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
-    if heap_info is None:
-        pytest.skip("needs glibc 2.33 or later, to count live allocations")
+    require(heap_info, "glibc 2.33 or later, to count live allocations")
     heap_info.restype = _HeapInfo
     heap = heap_info()
     total = heap.uordblks + heap.hblkhd
@@ -30,3 +30,7 @@ def host_memory():
             start, end = (int(address, 16) for address in addresses.split("-"))
             total += end - start
     return total
+
+
+def open_files():
+    return len(os.listdir("/proc/self/fd")) if sys.platform == "linux" else 0
