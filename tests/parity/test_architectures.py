@@ -57,7 +57,7 @@ def test_prefill_and_decode(name, variant):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_under_lowered_limits(name, variant):
     path, peer = model_and_peer(name)
-    if variant != "baseline" or name not in ("qwen3moe", "gemma4"):
+    if (name, variant) not in (("gemma4", "baseline"), ("qwen3moe", "baseline"), ("qwen3moe", "kompute")):
         skip_on_software()
     binding = "512KiB" if name.startswith("qwen35") else "64KiB"  # a layer's recurrent state must fit
     limits = f"maxBufferSize=1MiB,maxStorageBufferRange={binding}"

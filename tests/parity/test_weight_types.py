@@ -60,7 +60,7 @@ def write_ternary(source, path, equivalent_path=None):
 def test_a_rotated_ternary_model_matches_its_f32_equivalent(variant, tmp_path):
     source, path = tiny_model("qwen35-tiny", "F32"), tmp_path / "ternary.gguf"
     peer = peer_logits_for(made_from(source, "unrotated", lambda draft: write_ternary(source, None, draft)), IDS)
-    if variant != "baseline":
+    if variant not in BASELINES:
         skip_on_software()
     write_ternary(source, path)
     with parity_engine(path, variant, ubatch_size=32) as engine:
