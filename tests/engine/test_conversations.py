@@ -16,19 +16,22 @@ pytestmark = pytest.mark.slow
 JOBS, CONTEXT = 36, 110
 
 
-def cold_answers(scheduler, random, context):
+def cold_answers(scheduler, random):
     """Prompts that append to a recent text, regenerate it or edit it, each with what it gives when read afresh."""
     answers, turns = {}, []
     for index in range(JOBS):
         # A wrong cache seldom changes a tiny model's token, but does change its probability. Asking for that stops
         # the drafts, so the jobs take turns.
         options = {"top_logprobs": 0} if index % 2 else {}
-        if index % 12 == 0:
-            ids, count = random.choices(range(512), k=context - 14 if index else 32), None if index else 12
+        if index == 0:
+            ids, count = random.choices(range(512), k=32), 12
+        elif index % 12 == 0:  # a new text, which runs into the context's end
+            ids, count = random.choices(range(512), k=CONTEXT - 14), None
         else:
             prompt, text = random.choice(turns[-2:])
             kept = random.choice([text, text, prompt, prompt, text[: random.randint(1, len(text))]])
-            ids, count = [*kept, *random.choices(range(512), k=random.choice([0, 0, 2]))][:context], 2 if options else 8
+            added = random.choices(range(512), k=random.choice([0, 0, 2]))
+            ids, count = [*kept, *added][:CONTEXT], 2 if options else 8
         (drawn,) = run_all(scheduler, greedy(ids, count, reuse=False, **options))
         answers[greedy(ids, count, **options)] = drawn
         turns.append((ids, [*ids, *(each.token for each in drawn)]))
@@ -64,7 +67,7 @@ def test_every_job_gives_what_a_cold_run_gives(architecture, monkeypatch):
         skip_on_software()
     path, random = tiny_model(f"{architecture}-tiny", "Q4_K"), Random(0)
     with parity_engine(path, "baseline", ubatch_size=32, ctx_size=CONTEXT) as engine:
-        answers = cold_answers(Scheduler(engine), random, CONTEXT)
+        answers = cold_answers(Scheduler(engine), random)
     draft_mostly_right(monkeypatch, random, answers)
     sharing = {"parallel": 3, "ctx_size": 3 * CONTEXT, "spec_type": "ngram", "ctx_checkpoints": 2}
     with parity_engine(path, "baseline", ubatch_size=32, **sharing) as engine:
