@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -47,6 +48,13 @@ def validation(request):
     yield layers
     if messages := layers.take_messages():
         pytest.fail(f"the validation layers said:\n{messages[:4000]}", pytrace=False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_server_is_left():
+    """Its threads would see what later tests patch, and its collector and GIL settings would reach those tests."""
+    yield
+    assert "engine" not in [thread.name for thread in threading.enumerate()], "a server outlives its test file"
 
 
 @pytest.fixture(autouse=True)

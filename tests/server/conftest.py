@@ -13,7 +13,7 @@ def tiny():
     return tiny_model("llama-tiny", "F16", layers=1)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def server(tiny):
     with serving(tiny, "-np", 2, "-c", 2048, "-ub", 32, "-n", 12, "--temp", 0, "-a", "tiny", *template(HERMES)) as each:
         yield each

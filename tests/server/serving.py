@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from contextlib import closing, contextmanager
 from queue import SimpleQueue
 from unittest import mock
@@ -104,6 +105,10 @@ def refusal(response, status, param=None):
     return error["message"]
 
 
+def _stacks():
+    return "\n".join("".join(traceback.format_stack(frame, 6)) for frame in sys._current_frames().values())
+
+
 def _arguments(model, flags):
     return [str(word) for word in ("serve", "-m", model, "--port", 0, "--kernels", "baseline", *flags)]
 
@@ -135,7 +140,7 @@ def serving(model, *flags):
         server.client.close()
         host.should_exit = True
         thread.join(PATIENCE)
-    assert not thread.is_alive()
+    assert not thread.is_alive(), "the server didn't stop\n" + _stacks()
 
 
 @contextmanager

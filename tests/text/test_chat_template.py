@@ -1,4 +1,4 @@
-import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.support.models import tiny_model
 from tests.text import replying
 from vkbackend.errors import Error
 from vkbackend.formats.gguf_file import GGUFFile
-from vkbackend.text import Tokenizer
+from vkbackend.text import Tokenizer, chat_template
 from vkbackend.text.chat_template import ChatTemplate
 
 START, END = 257, 258
@@ -69,7 +69,8 @@ def test_a_template_that_cannot_serve_is_refused_with_the_cause(source, cause):
 
 def test_a_template_that_loops_is_stopped(monkeypatch):
     clock = iter(range(10**9))
-    monkeypatch.setattr(time, "monotonic", lambda: next(clock) / 1000)
+    # For this module alone: an event loop that read this clock would oversleep by hours.
+    monkeypatch.setattr(chat_template, "time", SimpleNamespace(monotonic=lambda: next(clock) / 1000))
     endless = "{% set n = range(99999) | list %}{% for a in n %}{% for b in n %}{% endfor %}{% endfor %}"
     with pytest.raises(Error, match="ran for over"):
         ids_of(endless)
