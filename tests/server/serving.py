@@ -1,5 +1,6 @@
 """`vkinfer serve` on a free port of the loopback, and plain HTTP to it."""
 
+import faulthandler
 import http.client
 import json
 import re
@@ -8,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from contextlib import closing, contextmanager
 from queue import SimpleQueue
 from unittest import mock
@@ -105,10 +105,6 @@ def refusal(response, status, param=None):
     return error["message"]
 
 
-def _stacks():
-    return "\n".join("".join(traceback.format_stack(frame, 6)) for frame in sys._current_frames().values())
-
-
 def _arguments(model, flags):
     return [str(word) for word in ("serve", "-m", model, "--port", 0, "--kernels", "baseline", *flags)]
 
@@ -140,7 +136,9 @@ def serving(model, *flags):
         server.client.close()
         host.should_exit = True
         thread.join(PATIENCE)
-    assert not thread.is_alive(), "the server didn't stop\n" + _stacks()
+    if thread.is_alive():
+        faulthandler.dump_traceback(sys.__stderr__)
+    assert not thread.is_alive(), "the server didn't stop; its threads' stacks are in the captured stderr"
 
 
 @contextmanager
