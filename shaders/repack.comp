@@ -21,6 +21,7 @@ uvec2 source_pair(uint at) { return uvec2(source_word(at), source_word(at + 4));
 uvec4 source_piece(uint at) { return uvec4(source_pair(at), source_pair(at + 8)); }
 
 #define REPACKING
+#include "codes.glsl"
 #include "weights/layout.glsl"
 
 shared uint factors[THREADS];

@@ -2,8 +2,11 @@
 
 const uint LOW_BITS = 0x01010101u;
 
+// The code words of a unit: one for each quad of values.
+#define Codes uint[8]
+
 // Codes of 2 to 6 bits, or of 8. The low nibbles of wider codes fill a piece; all other bits go to words.
-uint plain_codes(const Packed packed, const uint quad, const uint bits) {
+uint plain_quad(const Packed packed, const uint quad, const uint bits) {
     if (bits == 8) return packed.piece[quad / 4][quad % 4];
     const uint pairs = packed.words[quad / 4] >> quad % 4 * 2 & 3 * LOW_BITS;
     if (bits < 4) {
@@ -14,6 +17,12 @@ uint plain_codes(const Packed packed, const uint quad, const uint bits) {
     if (bits == 4) return low;
     const uint high = bits == 5 ? packed.words.x : packed.words[quad / 4], at = quad * (bits - 4) % 8;
     return low | (at < 4 ? high << 4 - at : high >> at - 4) & (bits == 5 ? 16 : 48) * LOW_BITS;
+}
+
+Codes plain_codes(const Packed packed, const uint bits) {
+    Codes codes;
+    UNROLLED(quad, 8) codes[quad] = plain_quad(packed, quad, bits);
+    return codes;
 }
 
 // Selections, since an index that isn't constant would move the vector out of registers.
@@ -27,24 +36,19 @@ vec2 nibbles_of(uint byte) { return vec2(byte & 15u, byte >> 4 & 15u); }
 uint spread(uint bits) { return (bits & 15u) * 0x00208041u & LOW_BITS; }
 // No magnitude is zero, so adding one never carries into the next byte.
 uint negated_where(uint magnitudes, uint flags) { return (magnitudes ^ flags * 255u) + flags; }
-// Eight values have seven stored signs, and an even number of them are negative.
-uint with_even_signs(uint magnitudes, uint seven_signs, const uint quad) {
-    seven_signs &= 127u;
-    return negated_where(magnitudes, spread((seven_signs | bitCount(seven_signs) << 7) >> quad % 2 * 4));
+uvec2 with_signs(uvec2 magnitudes, uint signs) {
+    return uvec2(negated_where(magnitudes.x, spread(signs)), negated_where(magnitudes.y, spread(signs >> 4)));
 }
-
-// Digit n of each byte, which holds five base-3 digits as a fraction of 256.
-uint trits(uint bytes, uint n) {
-    const uint power = n == 4 ? 81 : 0x1B090301u >> n * 8 & 0xFFu;
-    const uvec2 tripled = ((uvec2(bytes, bytes >> 8) & 0x00FF00FFu) * power & 0x00FF00FFu) * 3;
-    return tripled.x >> 8 & 0x00030003u | tripled.y & 0x03000300u;
+// Eight values have seven stored signs, and an even number of them are negative.
+uvec2 with_even_signs(uvec2 magnitudes, uint seven_signs) {
+    seven_signs &= 127u;
+    return with_signs(magnitudes, seven_signs | bitCount(seven_signs) << 7);
 }
 
 #ifdef REPACKING
 uint in_code_order(uint bytes) { return bytes & 0xFF0000FFu | bytes >> 8 & 0xFF00u | bytes << 8 & 0xFF0000u; }
-uvec4 in_code_order(uvec4 w) {
-    return uvec4(in_code_order(w.x), in_code_order(w.y), in_code_order(w.z), in_code_order(w.w));
-}
+// The inverse of spread.
+uint gathered(uint flags) { return (in_code_order(flags) & LOW_BITS) * 0x01020408u >> 24 & 15u; }
 
 // The inverse of plain_codes, from the codes of four values in their own order.
 void put_codes(inout Packed packed, const uint quad, const uint bits, uint bytes) {
@@ -68,12 +72,10 @@ uint source_flags(uint at, const uint quad) { return in_code_order(spread(source
 #else
 // Codebooks hold code words. They are small enough to stay in the first-level cache.
 #define FOUR_OF(NAME, index) UINT(codebook, CODEBOOK_##NAME + (index))
-#define EIGHT_OF(NAME, index, quad) UVEC2(codebook, CODEBOOK_##NAME / 2 + (index))[(quad) % 2]
+#define EIGHT_OF(NAME, index) UVEC2(codebook, CODEBOOK_##NAME / 2 + (index))
 
-// A codebook of 16 bytes, stored once for each place in a code word.
-uint looked_up(const uint start, uint nibbles) {
-    uint codes = 0;
-    UNROLLED(i, 4) codes |= UINT(codebook, start + 16 * i + bitfieldExtract(nibbles, int(8 * i), 4));
-    return codes;
+void put_octet(inout Codes codes, const uint octet, uvec2 words) {
+    codes[2 * octet] = words.x;
+    codes[2 * octet + 1] = words.y;
 }
 #endif

@@ -19,9 +19,13 @@ vec4 IQ1_M_scales(const Packed packed, uint unit) {
     return vec4(scales, -9.0 * scales);
 }
 
-uint IQ1_M_codes(const Packed packed, uint unit, const uint quad) {
-    const uint nibble = half_of(packed.header[0], unit) >> quad / 2 * 4;
-    const uint index = byte_of(packed.words.xx, quad / 2) | (nibble & 7u) << 8;
-    return EIGHT_OF(IQ1_S, index, quad) + ((nibble & 8u) == 0 ? 2 * LOW_BITS : 0);
+Codes IQ1_M_codes(const Packed packed, uint unit) {
+    Codes codes;
+    UNROLLED(octet, 4) {
+        const uint nibble = half_of(packed.header[0], unit) >> octet * 4;
+        const uint index = byte_of(packed.words.xx, octet) | (nibble & 7u) << 8;
+        put_octet(codes, octet, EIGHT_OF(IQ1_S, index) + ((nibble & 8u) == 0 ? 2 * LOW_BITS : 0));
+    }
+    return codes;
 }
 #endif

@@ -15,9 +15,13 @@ vec4 IQ1_S_scales(const Packed packed, uint unit) {
            vec4(1, 1, -9, -9) / 8.0;
 }
 
-uint IQ1_S_codes(const Packed packed, uint unit, const uint quad) {
+Codes IQ1_S_codes(const Packed packed, uint unit) {
     const uint fields = half_of(packed.header[0], unit);
-    const uint index = byte_of(packed.words.xx, quad / 2) | (fields >> quad / 2 * 3 & 7u) << 8;
-    return EIGHT_OF(IQ1_S, index, quad) + (fields < 0x8000u ? 2 * LOW_BITS : 0);
+    Codes codes;
+    UNROLLED(octet, 4) {
+        const uint index = byte_of(packed.words.xx, octet) | (fields >> octet * 3 & 7u) << 8;
+        put_octet(codes, octet, EIGHT_OF(IQ1_S, index) + (fields < 0x8000u ? 2 * LOW_BITS : 0));
+    }
+    return codes;
 }
 #endif

@@ -14,9 +14,13 @@ vec4 IQ2_S_scales(const Packed packed, uint unit) {
     return vec4(factor_of(packed.factor) * (0.125 + 0.25 * nibbles_of(byte_of(packed.header[0].zw, unit))), 0, 0);
 }
 
-uint IQ2_S_codes(const Packed packed, uint unit, const uint quad) {
-    const uint index =
-        byte_of(packed.words.xx, quad / 2) | (byte_of(packed.header[0].xy, unit) >> quad / 2 * 2 & 3u) << 8;
-    return negated_where(EIGHT_OF(IQ2_S, index, quad), spread(packed.words.y >> quad * 4));
+Codes IQ2_S_codes(const Packed packed, uint unit) {
+    Codes codes;
+    UNROLLED(octet, 4) {
+        const uint top = byte_of(packed.header[0].xy, unit) >> octet * 2 & 3u;
+        const uvec2 magnitudes = EIGHT_OF(IQ2_S, byte_of(packed.words.xx, octet) | top << 8);
+        put_octet(codes, octet, with_signs(magnitudes, packed.words.y >> octet * 8));
+    }
+    return codes;
 }
 #endif

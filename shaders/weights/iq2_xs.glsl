@@ -13,8 +13,12 @@ vec4 IQ2_XS_scales(const Packed packed, uint unit) {
     return vec4(factor_of(packed.factor) * (0.125 + 0.25 * nibbles_of(byte_of(packed.tail.xy, unit))), 0, 0);
 }
 
-uint IQ2_XS_codes(const Packed packed, uint unit, const uint quad) {
-    const uint entry = half_of(packed.words.xy, quad / 2);
-    return with_even_signs(EIGHT_OF(IQ2_XS, entry & 511u, quad), entry >> 9, quad);
+Codes IQ2_XS_codes(const Packed packed, uint unit) {
+    Codes codes;
+    UNROLLED(octet, 4) {
+        const uint entry = half_of(packed.words.xy, octet);
+        put_octet(codes, octet, with_even_signs(EIGHT_OF(IQ2_XS, entry & 511u), entry >> 9));
+    }
+    return codes;
 }
 #endif

@@ -12,8 +12,12 @@ vec4 IQ2_XXS_scales(const Packed packed, uint unit) {
     return vec4(vec2(factor_of(packed.factor) * (0.125 + 0.25 * float(packed.words.y >> 28))), 0, 0);
 }
 
-uint IQ2_XXS_codes(const Packed packed, uint unit, const uint quad) {
-    return with_even_signs(EIGHT_OF(IQ2_XXS, byte_of(packed.words.xx, quad / 2), quad),
-                           packed.words.y >> quad / 2 * 7, quad);
+Codes IQ2_XXS_codes(const Packed packed, uint unit) {
+    Codes codes;
+    UNROLLED(octet, 4) {
+        const uvec2 magnitudes = EIGHT_OF(IQ2_XXS, byte_of(packed.words.xx, octet));
+        put_octet(codes, octet, with_even_signs(magnitudes, packed.words.y >> octet * 7));
+    }
+    return codes;
 }
 #endif

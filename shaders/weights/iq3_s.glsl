@@ -15,8 +15,12 @@ vec4 IQ3_S_scales(const Packed packed, uint unit) {
     return vec4(vec2(factor_of(packed.factor) * float(1 + 2 * (packed.tail.z >> unit * 4 & 15u))), 0, 0);
 }
 
-uint IQ3_S_codes(const Packed packed, uint unit, const uint quad) {
-    const uint index = byte_of(packed.words.xy, quad) | byte_of(packed.tail.xy, unit) << 8 - quad & 256u;
-    return negated_where(FOUR_OF(IQ3_S, index), packed.words.z >> quad & LOW_BITS);
+Codes IQ3_S_codes(const Packed packed, uint unit) {
+    Codes codes;
+    UNROLLED(quad, 8) {
+        const uint index = byte_of(packed.words.xy, quad) | byte_of(packed.tail.xy, unit) << 8 - quad & 256u;
+        codes[quad] = negated_where(FOUR_OF(IQ3_S, index), packed.words.z >> quad & LOW_BITS);
+    }
+    return codes;
 }
 #endif

@@ -12,7 +12,13 @@ vec4 IQ3_XXS_scales(const Packed packed, uint unit) {
     return vec4(vec2(factor_of(packed.factor) * (0.25 + 0.5 * float(packed.words.z >> 28))), 0, 0);
 }
 
-uint IQ3_XXS_codes(const Packed packed, uint unit, const uint quad) {
-    return with_even_signs(FOUR_OF(IQ3_XXS, byte_of(packed.words.xy, quad)), packed.words.z >> quad / 2 * 7, quad);
+Codes IQ3_XXS_codes(const Packed packed, uint unit) {
+    Codes codes;
+    UNROLLED(octet, 4) {
+        const uvec2 magnitudes = uvec2(FOUR_OF(IQ3_XXS, byte_of(packed.words.xy, 2 * octet)),
+                                       FOUR_OF(IQ3_XXS, byte_of(packed.words.xy, 2 * octet + 1)));
+        put_octet(codes, octet, with_even_signs(magnitudes, packed.words.z >> octet * 7));
+    }
+    return codes;
 }
 #endif

@@ -5,7 +5,7 @@ const Format IQ4_XS_FORMAT = Format(8, 136, 1, 0, 0, 2, 0);
 #ifdef REPACKING
 void IQ4_XS_pack(inout Packed packed, uint block, uint unit) {
     packed.tail.xy = source_pair(block);
-    UNROLLED(quad, 8) put_codes(packed, quad, 4, source_nibbles(block + 8 + unit * 16, quad));
+    put_level_numbers(packed, block + 8 + unit * 16);
 }
 #else
 vec4 IQ4_XS_scales(const Packed packed, uint unit) {
@@ -13,7 +13,5 @@ vec4 IQ4_XS_scales(const Packed packed, uint unit) {
     return vec4(vec2(factor_of(packed.tail.x) * (float(field) - 32.0)), 0, 0);
 }
 
-uint IQ4_XS_codes(const Packed packed, uint unit, const uint quad) {
-    return looked_up(CODEBOOK_IQ4_NL, plain_codes(packed, quad, 4));
-}
+Codes IQ4_XS_codes(const Packed packed, uint unit) { return IQ4_NL_codes(packed, unit); }
 #endif

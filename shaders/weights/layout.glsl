@@ -45,7 +45,7 @@ Planes planes_of(const Format format, uint units) {
 
 // Each include gives NAME_FORMAT and three functions, where `unit` counts within its block:
 //   NAME_scales(packed, unit)        the two scales, then the two offsets
-//   NAME_codes(packed, unit, quad)   the code word of values 4 * quad to 4 * quad + 3
+//   NAME_codes(packed, unit)         the eight code words
 //   NAME_pack(packed, block, unit)   fills `packed` from the file's block at that byte address
 #include "q4_0.glsl"
 #include "q5_0.glsl"
@@ -57,6 +57,8 @@ Planes planes_of(const Format format, uint units) {
 
 // A driver inlines every type's code before it drops the unused, so kernels have a second build with the rarer types.
 #ifdef ALL_TYPES
+#include "levels.glsl"
+#include "ternary.glsl"
 #include "q4_1.glsl"
 #include "q5_1.glsl"
 #include "q2_k.glsl"

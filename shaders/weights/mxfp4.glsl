@@ -5,7 +5,7 @@ const Format MXFP4_FORMAT = Format(1, 17, 1, 0, 0, 0, 1);
 #ifdef REPACKING
 void MXFP4_pack(inout Packed packed, uint block, uint unit) {
     packed.factor = source_half(block) & 0xFFu;
-    UNROLLED(quad, 8) put_codes(packed, quad, 4, source_nibbles(block + 1, quad));
+    put_level_numbers(packed, block + 1);
 }
 #else
 vec4 MXFP4_scales(const Packed packed, uint unit) {
@@ -13,7 +13,7 @@ vec4 MXFP4_scales(const Packed packed, uint unit) {
     return vec4(vec2(uintBitsToFloat(exponent < 2 ? 0x00200000u << exponent : exponent - 1 << 23)), 0, 0);
 }
 
-uint MXFP4_codes(const Packed packed, uint unit, const uint quad) {
-    return looked_up(CODEBOOK_MXFP4, plain_codes(packed, quad, 4));
+Codes MXFP4_codes(const Packed packed, uint unit) {
+    return levels_of(packed, Levels(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
 }
 #endif

@@ -15,5 +15,5 @@ vec4 Q2_K_scales(const Packed packed, uint unit) {
     return fields * unpackHalf2x16(packed.tail.x).xxyy * vec4(1, 1, -1, -1);
 }
 
-uint Q2_K_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 2); }
+Codes Q2_K_codes(const Packed packed, uint unit) { return plain_codes(packed, 2); }
 #endif

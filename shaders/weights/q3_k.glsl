@@ -19,5 +19,5 @@ vec4 Q3_K_scales(const Packed packed, uint unit) {
     return vec4(scales, -4.0 * scales);
 }
 
-uint Q3_K_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 3); }
+Codes Q3_K_codes(const Packed packed, uint unit) { return plain_codes(packed, 3); }
 #endif

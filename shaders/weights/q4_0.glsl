@@ -10,5 +10,5 @@ void Q4_0_pack(inout Packed packed, uint block, uint unit) {
 #else
 vec4 Q4_0_scales(const Packed packed, uint unit) { return factor_of(packed.factor) * vec4(1, 1, -8, -8); }
 
-uint Q4_0_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 4); }
+Codes Q4_0_codes(const Packed packed, uint unit) { return plain_codes(packed, 4); }
 #endif

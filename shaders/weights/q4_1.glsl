@@ -10,5 +10,5 @@ void Q4_1_pack(inout Packed packed, uint block, uint unit) {
 #else
 vec4 Q4_1_scales(const Packed packed, uint unit) { return unpackHalf2x16(packed.tail.x).xxyy; }
 
-uint Q4_1_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 4); }
+Codes Q4_1_codes(const Packed packed, uint unit) { return plain_codes(packed, 4); }
 #endif

@@ -18,5 +18,5 @@ vec4 Q4_K_scales(const Packed packed, uint unit) {
     return vec4(scale_and_minimum.xx, -scale_and_minimum.yy);
 }
 
-uint Q4_K_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 4); }
+Codes Q4_K_codes(const Packed packed, uint unit) { return plain_codes(packed, 4); }
 #endif

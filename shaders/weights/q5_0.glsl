@@ -10,5 +10,5 @@ void Q5_0_pack(inout Packed packed, uint block, uint unit) {
 #else
 vec4 Q5_0_scales(const Packed packed, uint unit) { return factor_of(packed.factor) * vec4(1, 1, -16, -16); }
 
-uint Q5_0_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 5); }
+Codes Q5_0_codes(const Packed packed, uint unit) { return plain_codes(packed, 5); }
 #endif

@@ -11,5 +11,5 @@ void Q5_K_pack(inout Packed packed, uint block, uint unit) {
 #else
 vec4 Q5_K_scales(const Packed packed, uint unit) { return Q4_K_scales(packed, unit); }
 
-uint Q5_K_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 5); }
+Codes Q5_K_codes(const Packed packed, uint unit) { return plain_codes(packed, 5); }
 #endif

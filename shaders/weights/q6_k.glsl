@@ -20,5 +20,5 @@ vec4 Q6_K_scales(const Packed packed, uint unit) {
     return vec4(scales, -32.0 * scales);
 }
 
-uint Q6_K_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 6); }
+Codes Q6_K_codes(const Packed packed, uint unit) { return plain_codes(packed, 6); }
 #endif

@@ -10,5 +10,5 @@ void Q8_0_pack(inout Packed packed, uint block, uint unit) {
 #else
 vec4 Q8_0_scales(const Packed packed, uint unit) { return vec4(vec2(factor_of(packed.factor)), 0, 0); }
 
-uint Q8_0_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 8); }
+Codes Q8_0_codes(const Packed packed, uint unit) { return plain_codes(packed, 8); }
 #endif

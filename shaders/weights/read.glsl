@@ -60,18 +60,18 @@ Packed load_unit(const uint matrix, const uint type, uint row, uint first, const
 // A unit's numbers, ready for use. Floats stay in `packed`.
 struct Decoded {
     vec4 scales;
-    uint codes[8];
+    Codes codes;
 };
 
 Decoded decode_unit(const uint type, Packed packed, uint row, uint unit) {
     const Format format = format_of(type);
     packed.factor >>= row * format.factor_bytes % 4 * 8;
     unit %= format.block_units;
-    Decoded decoded = Decoded(vec4(1, 1, 0, 0), uint[8](0, 0, 0, 0, 0, 0, 0, 0));
+    Decoded decoded = Decoded(vec4(1, 1, 0, 0), Codes(0, 0, 0, 0, 0, 0, 0, 0));
 #define DECODE_ENTRY(NAME) \
     if (type == TYPE_##NAME) { \
         decoded.scales = NAME##_scales(packed, unit); \
-        UNROLLED(quad, 8) decoded.codes[quad] = NAME##_codes(packed, unit, quad); \
+        decoded.codes = NAME##_codes(packed, unit); \
     }
     QUANTIZED_TYPES(DECODE_ENTRY)
     return decoded;

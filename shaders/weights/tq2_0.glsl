@@ -10,5 +10,5 @@ void TQ2_0_pack(inout Packed packed, uint block, uint unit) {
 #else
 vec4 TQ2_0_scales(const Packed packed, uint unit) { return factor_of(packed.factor) * vec4(1, 1, -1, -1); }
 
-uint TQ2_0_codes(const Packed packed, uint unit, const uint quad) { return plain_codes(packed, quad, 2); }
+Codes TQ2_0_codes(const Packed packed, uint unit) { return plain_codes(packed, 2); }
 #endif

@@ -6,8 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 _WORDS = {
-    "IQ4_NL": 64,
-    "MXFP4": 64,
     "IQ3_S": 512,
     "IQ3_XXS": 256,
     "IQ2_S": 2048,
@@ -17,7 +15,7 @@ _WORDS = {
 }
 CODEBOOK_WORDS = sum(_WORDS.values())
 CODEBOOK_STARTS = dict(zip(_WORDS, accumulate(_WORDS.values(), initial=0), strict=False))
-CODEBOOK_TYPES = (*_WORDS, "IQ4_XS", "IQ1_M")
+CODEBOOK_TYPES = (*_WORDS, "IQ1_M")
 
 
 def codebook_words() -> NDArray[np.uint32]:
@@ -26,11 +24,7 @@ def codebook_words() -> NDArray[np.uint32]:
     tables = []
     for name in _WORDS:
         kind = getattr(quants, name)
-        if hasattr(kind, "kvalues"):
-            levels = np.array(kind.kvalues, np.int8).view(np.uint8).astype(np.uint32)
-            tables += [levels << 8 * place for place in range(4)]
-        else:
-            kind.init_grid()
-            values = 8 * kind.grid + 8 if name == "IQ1_S" else kind.grid
-            tables.append(np.ascontiguousarray(values.reshape(-1, 4)[:, [0, 2, 1, 3]], np.uint8).view("<u4").ravel())
+        kind.init_grid()
+        values = 8 * kind.grid + 8 if name == "IQ1_S" else kind.grid
+        tables.append(np.ascontiguousarray(values.reshape(-1, 4)[:, [0, 2, 1, 3]], np.uint8).view("<u4").ravel())
     return np.concatenate(tables).astype(np.uint32)

@@ -12,7 +12,8 @@ from vkbackend.kernels.codebooks import CODEBOOK_TYPES
 from vkbackend.kernels.rotation import Rotation, rotate
 from vkbackend.kernels.target import ceil_div
 
-WEIGHT_TYPES = (*COMMON_TYPES, "Q4_1", "Q5_1", "Q2_K", "Q3_K", *CODEBOOK_TYPES, "TQ1_0", "TQ2_0", "PTQ1_0")
+_LEVEL_TYPES, _TERNARY_TYPES = ("IQ4_NL", "IQ4_XS", "MXFP4"), ("TQ1_0", "TQ2_0", "PTQ1_0")
+WEIGHT_TYPES = (*COMMON_TYPES, "Q4_1", "Q5_1", "Q2_K", "Q3_K", *_LEVEL_TYPES, *CODEBOOK_TYPES, *_TERNARY_TYPES)
 UNIT = 32
 """The values of a row that are decoded together."""
 BAND = 8
