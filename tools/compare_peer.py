@@ -62,6 +62,7 @@ ROWS = {
     "llama-8b-iq3_s": Row("llama-8b", "IQ3_S", targets=(1.0, 0.9)),
     "llama-8b-q3_k": Row("llama-8b", "Q3_K", targets=(1.0, 0.9)),
     "qwen3moe-30b": Row("qwen3moe-30b", targets=(1.0, 0.9)),
+    "gemma3-4b": Row("gemma3-4b"),
 }
 SETS = {"main": [name for name, row in ROWS.items() if min(row.targets) > 1], "all": list(ROWS)}
 
