@@ -56,12 +56,13 @@ def test_an_interface_is_read_from_the_specialized_code(compiler):
         layout(local_size_x_id = 0) in;
         layout(constant_id = 3) const uint ROWS = 2;
         layout(constant_id = 4) const bool DOUBLE = false;
+        const uint SAME_ROWS = ROWS;
         layout(push_constant) uniform Parameters { float scale; uvec4 ends; } p;
         layout(binding = 0) readonly buffer x_as_float { float x[]; };
         layout(binding = 1) buffer y_as_float { float y[]; };
-        shared vec4 tile[(DOUBLE ? 2 : 1) * (ROWS + 1)];
+        shared vec4 tile[(DOUBLE ? 2 : 1) * (SAME_ROWS + 1)];
         shared mat2x4 octets[3];
-        void main() { y[p.ends.x] = x[0] * p.scale + tile[p.ends.y].x + octets[p.ends.z][0].x; }"""
+        void main() { y[p.ends.x] = x[0] * p.scale + tile[p.ends.y].x + octets[p.ends.z][0].x + SAME_ROWS; }"""
     shader = Shader("example", compiler.compile(source, 1, 3))
     assert (shader.bindings, shader.written_slots) == ({"x": 0, "y": 1}, {1})
     layout = {name: (offset, encoding.format) for name, (offset, encoding) in shader.parameters.items()}

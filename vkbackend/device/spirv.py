@@ -100,7 +100,8 @@ class Shader:
                 case _Op.CAPABILITY, (capability,):
                     self.uses_subgroups |= capability == _GROUP_NON_UNIFORM
                 case _Op.NAME, (target, *text):
-                    self._names[target] = _string(text)
+                    # `const uint B = A;` gives the constant A a second name.
+                    self._names.setdefault(target, _string(text))
                 case _Op.MEMBER_NAME, (target, member, *text):
                     members[target, member] = _string(text)
                 case _Op.DECORATE, (target, decoration, value) if decoration == _SPEC_ID and target in self._names:
