@@ -12,9 +12,9 @@ void put_level_numbers(inout Packed packed, uint at) {
 }
 #else
 #define Levels int[16]
-#define WHERE_SET(mask, then, otherwise) ((then) & (mask) | (otherwise) & ~(mask))
+#define WHERE_SET(mask, then, otherwise) ((otherwise) ^ ((then) ^ (otherwise)) & (mask))
 
-// The levels are constants, so about three operations of each bit's fifteen selections remain.
+// The levels are constants, so few of a bit's fifteen selections remain.
 uint level_bits(const uvec4 number, const Levels levels, const int bit) {
 #define FOUR_FROM(i) uvec4(bitfieldExtract(ivec4(levels[i], levels[i + 1], levels[i + 2], levels[i + 3]), bit, 1))
     const uvec4 of_four = WHERE_SET(number.w, WHERE_SET(number.z, FOUR_FROM(12), FOUR_FROM(8)),
@@ -29,7 +29,8 @@ Codes levels_of(const Packed packed, const Levels levels) {
     // Each byte of the eight words is a square of 8 x 8 bits. Transposing those gives the code words.
     UNROLLED(stage, 3) UNROLLED(pair, 4) {
         const uint apart = 1u << stage, first = pair + (pair & -apart), low = words[first], high = words[first + apart];
-        const uint kept = uvec3(0x55, 0x33, 0x0F)[stage] * LOW_BITS;
+        // The addend is 0. With a mask that it knows, NVIDIA's compiler takes two operations for a selection.
+        const uint kept = uvec3(0x55, 0x33, 0x0F)[stage] * LOW_BITS + (p.first_group.z >> 31);
         words[first] = WHERE_SET(kept, low, high << apart);
         words[first + apart] = WHERE_SET(kept, low >> apart, high);
     }
