@@ -44,6 +44,13 @@ def test_a_token_costs_the_host_one_submission(engine, runtime):
     assert len(runtime.submitted) - before == 1 + 199, "one upload, and then only steps"
 
 
+def test_a_text_of_a_thousand_tokens_records_only_one_more_step(engine):
+    text = engine.generate(token_ids(5), Sampling(), 1000)
+    next(text)
+    before = engine.report()["programs"]["recorded"]
+    assert len(list(text)) == 999 and engine.report()["programs"]["recorded"] == before + 1
+
+
 def test_only_the_pipelines_that_run_are_built(engine, runtime):
     assert {pipeline.shader.name for pipeline in runtime.pipelines} == {"copy", "repack"}
     list(engine.generate(token_ids(1), Sampling(), 3))

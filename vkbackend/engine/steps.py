@@ -92,7 +92,9 @@ class Steps:
         # Matrix cores take a large batch only in whole tiles.
         bucket = row_bucket if 1 in (sequences, count) else ceil_power_of_two
         lanes = bucket(sequences)
-        return span._replace(rows=lanes * bucket(count), lanes=lanes, every_row=count > 1, tentative=count > 1)
+        span = span._replace(rows=lanes * bucket(count), lanes=lanes, every_row=count > 1, tentative=count > 1)
+        # Recording a step stalls a small model for many tokens, so a short text passes through few depths.
+        return span._replace(depth=1024) if 256 < span.depth < 1024 else span
 
     def step(self, shape: StepShape, output: Output, blocks: Sequence[Block] | None = None) -> Builder:
         g, vocabulary = self.builder(shape), self.model.vocab_size
