@@ -145,6 +145,17 @@ def test_a_tall_matrix_on_few_and_on_many_cores(rig_for, route, cores):
 
 
 @pytest.mark.slow
+@pytest.mark.any_width
+@pytest.mark.parametrize("route", FEW_TOKENS)
+def test_workgroups_and_teams_of_sizes_that_are_no_power_of_two(rig_for, route):
+    rig = rig_for(route, core_count=5)
+    for rows, width in ((120, 768), (200, 2304), (960, 768)):
+        check_swiglu(rig, route, 1, width, rows, "Q4_K", "Q4_K")
+    for size in ("THREADS", "LANES"):
+        assert any(constants[size].bit_count() > 1 for constants in rig.ran("matvec"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("route", "tokens"), ROUTES)
 def test_sums_pass_the_largest_half_and_zeros_stay_zeros(rig_for, route, tokens):
     rig, values = rig_for(route), np.full((16, 1024), 8.0)

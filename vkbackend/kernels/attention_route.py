@@ -33,6 +33,8 @@ class Route(NamedTuple):
     query_rows: int
     """For each KV head, with padding."""
     row_tiles: int
+    groups: int
+    """The workgroups of one split of one lane."""
     tile_keys: int
     most_splits: int
     split_keys: int
@@ -87,13 +89,14 @@ def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, l
     tile = dict(passes[0].constants)
     query_rows = align_up(rows, tile["MATRIX_M"] if pipeline else tile["TILE_ROWS"])
     row_tiles = ceil_div(query_rows, tile["TILE_ROWS"])
+    groups = row_tiles * format.kv_heads
 
     if target.flash_attention:
         split_bytes = 4 * lanes * format.kv_heads * query_rows * format.head_size
         # The plain kernel needs half the registers, so its threads take half the room on a core.
         room = tile["THREADS"] // (1 if pipeline else 2)
         # Lanes seldom are equally deep, so each is split as if it were alone.
-        most_splits = _most_splits(target, split_bytes, row_tiles * format.kv_heads, room, decoding)
+        most_splits = _most_splits(target, split_bytes, groups, room, decoding)
         split_keys = _MATRIX_KEYS if pipeline else _SCALAR_KEYS
     else:
         key_bytes = 4 * lanes * format.kv_heads * query_rows
@@ -101,13 +104,16 @@ def _route(target: Target, format: CacheFormat, group_heads: int, tokens: int, l
             1,
             min(_SCALAR_KEYS, max(1, min(_SCORE_BYTES, target.limits.max_binding) // key_bytes)),
         )
-    return Route(passes, bool(pipeline), query_rows, row_tiles, tile["TILE_KEYS"], most_splits, split_keys, window)
+    tile_keys = tile["TILE_KEYS"]
+    return Route(passes, bool(pipeline), query_rows, row_tiles, groups, tile_keys, most_splits, split_keys, window)
 
 
 def choose_splits(target: Target, route: Route, tokens: int, depth: int) -> int:
     """As many as fill the cores, once each has enough keys to pay for its share of the merge."""
     if tokens > DECODE_ROWS:
-        return max(1, min(route.most_splits, (depth - tokens) // 512))
+        # Even a short range is worth splitting while some cores would have no workgroup at all.
+        for_idle_cores = min(target.capabilities.cores // route.groups, depth // 128)
+        return max(1, min(route.most_splits, max(for_idle_cores, (depth - tokens) // 512)))
     if target.kv_splits:
         return route.most_splits
     return max(1, min(route.most_splits, depth // max(route.tile_keys, target.tuning.decode_least_keys)))

@@ -12,6 +12,8 @@ from vkbackend.kernels.weights import UNIT
 
 _LEAST_SPLIT_UNITS = 16
 _MOST_SPLITS = 8
+# Starting a tile and writing its sums take as long as this much of the width.
+_TILE_COST_UNITS = 16
 # Up to this width, smaller tiles fill the cores more cheaply than splits do.
 _NARROW = 4096
 
@@ -29,8 +31,8 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
     if may_split and not product.gated:
         # Plain tiles are half as large, so a core holds twice as many.
         per_core = target.tuning.matmul_groups_per_core * (1 if target.tier == Tier.COOPMAT else 2)
-        wanted = target.capabilities.cores * per_core // (token_tiles * sum(row_tiles))
-        splits = max(1, min(wanted, _MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size))
+        most = min(_MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size)
+        splits = _best_splits(token_tiles * sum(row_tiles), target.capabilities.cores * per_core, units, most)
     split_units = ceil_div(units // tile["TILE_UNITS"], splits) * tile["TILE_UNITS"]
     splits = ceil_div(units, split_units)
     copies = g.temporary(splits * y.rows, y.width) if splits > 1 else y
@@ -50,6 +52,12 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
             {"quads": y.size // 16, "splits": splits},
             bytes=copies.size + y.size,
         )
+
+
+def _best_splits(tiles: int, resident: int, units: int, most: int) -> int:
+    """Tiles that leave room on the cores are cut so that several rounds of them leave less."""
+    options = range(1, 1 + (max(1, most) if tiles < resident else 1))
+    return min(options, key=lambda splits: ceil_div(tiles * splits, resident) * (units / splits + _TILE_COST_UNITS))
 
 
 def expert_tile_tokens(target: Target, choices: int, experts: int) -> int:

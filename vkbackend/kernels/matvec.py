@@ -1,67 +1,109 @@
 """The product for a few tokens. See shaders/matvec.comp."""
 
+from functools import lru_cache
+from itertools import count
 from math import gcd
+from typing import NamedTuple
 
+from vkalloc import align_up
 from vkbackend.device.capabilities import Tier
 from vkbackend.formats.tensor_types import FLOAT_TYPES
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder, make_pipeline
 from vkbackend.kernels.product_shape import Product
 from vkbackend.kernels.rows import Norm
-from vkbackend.kernels.target import ceil_div, ceil_power_of_two, floor_power_of_two
+from vkbackend.kernels.target import DECODE_ROWS, Target, ceil_div
 from vkbackend.kernels.weights import BAND, UNIT
 
 # No workgroup runs long, and none meets the cap that older software drivers put on loop iterations.
 _MOST_SWEEPS = 128
-_LEAST_SHARE = 0.7
-# Every workgroup stages all of x, so on longer rows more of them cost more than they gain.
-_SHORT_ROW_UNITS = 256
+# What waiting for a sweep's loads, and adding up a band, cost a core: as the work of that many more threads.
+_SWEEP_COST, _BAND_COST = 256, 600
+_LEAST_LANES = 4
+_LIGHT_BITS = 4.5
 
 
-def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None, *, fine: bool = False) -> None:
-    """With `fine`, workgroups are small and many, which spreads an awkward number of rows more evenly."""
-    target, tuning, units = g.target, g.target.tuning, x.width // UNIT
-    shared_bytes = target.limits.max_compute_shared_memory_size
+class _Work(NamedTuple):
+    bands: tuple[int, ...]
+    """Of each output."""
+    units: int
+    run: int
+    choices: int
+    sums: int
+    """Of each thread."""
+    staged_unit_bytes: int
+
+
+class _Layout(NamedTuple):
+    cost: int
+    threads: int
+    lanes: int
+    chunk: int
+    groups: tuple[int, ...]
+
+
+def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None) -> None:
+    target, units = g.target, x.width // UNIT
     floats = any(part.type.name in FLOAT_TYPES for part in product.parts)
     integer = target.tier >= Tier.SUBGROUP and target.capabilities.fast_integer_dot and not floats
     # Each choice of an expert is a product of its own, for one token.
     tokens, choices = (1, y.rows) if product.routing else (x.rows, 1)
-    threads, rows = (
-        target.threads(max(128, tuning.matvec_threads // (4 if fine else 1))),
-        choices * sum(product.output_rows),
-    )
-    sums = tokens * (2 if product.gated else 1)
-    while 16 * sums * threads > shared_bytes * min(4, max(1, target.subgroup // BAND)) and threads > target.threads(1):
-        threads //= 2
-    resident = target.capabilities.cores * tuning.matvec_threads_per_core * (2 if fine else 1)
+    bands, sums = tuple(ceil_div(rows, BAND) for rows in product.output_rows), tokens * (2 if product.gated else 1)
 
     # A thread's loads in flight live in registers, and floats take four times as many. Many tokens give
     # enough arithmetic to hide a load, and unrolling it further only slows the compiler.
-    many = tokens > (1 if target.capabilities.kind == "cpu" else 4)
-    run = 1 if floats or many else gcd(units, max(1, tuning.matvec_run // (2 if product.gated and not fine else 1)))
-    lanes = min(threads // BAND, floor_power_of_two(resident // rows), ceil_power_of_two(units // run))
-    lanes = max(lanes, min(4, threads // BAND, floor_power_of_two(units // run)))
+    slow_compiler = tokens > 1 and target.capabilities.kind == "cpu"
+    run = 1 if floats or slow_compiler else min(target.tuning.matvec_run, DECODE_ROWS // tokens)
+    work = _Work(bands, units, gcd(units, run), choices, sums, tokens * (80 if integer else 128))
+    if product.gated and not (tokens == 1 and _has_registers_for_two(target, product, work)):
+        work = work._replace(run=gcd(units, max(1, run // 2)))
+    layout = _best_layout(target, work)
 
-    unit_bytes = tokens * (80 if integer else 128)
-    sums_bytes = 8 * sums * threads // max(1, min(target.subgroup // BAND, lanes))
-    room = (shared_bytes - sums_bytes - 4 * threads - 64) // unit_bytes - 2
-    while room < units and lanes * run > max(room, 1):
-        lanes, run = (lanes, run // 2) if run > 1 else (lanes // 2, run)
-    chunk = units if units <= room else max(1, room // (lanes * run)) * lanes * run
-
-    passes = [ceil_div(count * lanes, threads) for count in product.output_rows]
-    each = ceil_div(choices * sum(passes) * threads, resident)
-    waves = ceil_div(each, max(1, _MOST_SWEEPS // ceil_div(units, lanes * run)))
-    groups = [ceil_div(count, ceil_div(each, waves)) for count in passes]
-    uneven = target.share_of_cores(choices * sum(groups)) < _LEAST_SHARE and rows * lanes > resident // 2
-    if uneven and not fine and threads >= 512 and units <= _SHORT_ROW_UNITS:
-        return matvec(g, x, y, product, norm, fine=True)
-    tiles = {"TOKENS": tokens, "LANES": lanes, "RUN": run, "CHUNK": chunk, "NORM": bool(norm), "INTEGER": integer}
+    tiles = {"TOKENS": tokens, "LANES": layout.lanes, "RUN": work.run, "CHUNK": layout.chunk}
+    constants = product.constants(x.width) | tiles | {"NORM": bool(norm), "INTEGER": integer}
     g.add(
-        make_pipeline(target, "matvec", threads, **product.constants(x.width), **tiles),
-        (sum(groups), choices),
+        make_pipeline(target, "matvec", layout.threads, **constants),
+        (sum(layout.groups), choices),
         product.tensors() | {"x": x, "y": y, "norm": norm.weight if norm else None},
-        product.parameters(y, groups)
+        product.parameters(y, layout.groups)
         | {"epsilon": norm.epsilon if norm else 0.0, "choices_for_each_x": y.rows // x.rows},
         **product.work(x),
     )
+
+
+def _has_registers_for_two(target: Target, product: Product, work: _Work) -> bool:
+    """For a whole run of each of a gated pair. The largest workgroups leave each thread the fewest."""
+    light = all(8 * part.type.block_bytes <= _LIGHT_BITS * part.type.block_values for part in product.parts)
+    return light and _best_layout(target, work).threads < target.threads(target.tuning.matvec_threads)
+
+
+@lru_cache(maxsize=1024)
+def _best_layout(target: Target, work: _Work) -> _Layout:
+    """The slowest core sets the time. So a workgroup may have any number of teams, to give all cores the same."""
+    threads, shared_bytes = target.threads(target.tuning.matvec_threads), target.limits.max_compute_shared_memory_size
+    shuffled = min(4, max(1, target.subgroup // BAND))
+    while 16 * work.sums * threads > shared_bytes * shuffled and threads > target.threads(BAND * _LEAST_LANES):
+        threads //= 2
+    # A team takes whole subgroups, or a subgroup whole teams.
+    step = max(_LEAST_LANES, target.subgroup // BAND)
+    options = {_LEAST_LANES, *range(step, threads // BAND + 1, step)}
+    return min(layout for lanes in options if (layout := _layout(target, work, threads, lanes)).chunk)
+
+
+def _layout(target: Target, work: _Work, most_threads: int, lanes: int) -> _Layout:
+    """Its chunk is 0 if not even one sweep fits in shared memory."""
+    cores, team, sweep = target.capabilities.cores, BAND * lanes, lanes * work.run
+    resident = max(len(work.bands), cores * target.tuning.matvec_threads_per_core // most_threads // work.choices)
+    even_share = ceil_div(sum(work.bands), resident)
+    share = next(n for n in count(even_share) if sum(ceil_div(bands, n) for bands in work.bands) <= resident)
+    passes, sweeps = ceil_div(share, most_threads // team), ceil_div(work.units, sweep)
+    threads = align_up(ceil_div(share, passes) * team, target.subgroup)
+    waves = ceil_div(passes, max(1, _MOST_SWEEPS // sweeps))
+    groups = tuple(ceil_div(bands, threads // team * ceil_div(passes, waves)) for bands in work.bands)
+
+    sums_bytes = 8 * work.sums * threads // max(1, min(target.subgroup // BAND, lanes))
+    spare = target.limits.max_compute_shared_memory_size - sums_bytes - 4 * threads // target.subgroup - 64
+    room = max(0, spare // work.staged_unit_bytes - 2)
+    chunk = work.units if work.units <= room else room // sweep * sweep
+    on_a_core = threads * ceil_div(work.choices * sum(groups), cores * waves)
+    return _Layout(passes * (sweeps * (_SWEEP_COST + on_a_core) + _BAND_COST), threads, lanes, chunk, groups)

@@ -35,7 +35,7 @@ class Tuning:
     prefill_columns: int = _one_of(256, 128, 64)
     """The most output columns that one subgroup keeps in registers."""
     prefill_groups_per_core: int = _one_of(2, 1, 4)
-    scratch_reads: int = _one_of(32, 4, 8, 16, 64, 256)
+    scratch_reads: int = _one_of(16, 4, 8, 32, 64, 256)
     """Expanding a quantized cache first is faster once a batch would decode each key this many times."""
     scratch_mebibytes: int = _one_of(128, 8, 16, 32, 64)
 

@@ -1,0 +1,78 @@
+"""How kernels share their work out among a device's cores, on devices on paper."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from vkbackend.device.capabilities import Capabilities, Tier
+from vkbackend.device.gate import check_pipeline
+from vkbackend.device.profiles import BUILT_IN, parse_limits
+from vkbackend.formats.tensor_types import TENSOR_TYPES
+from vkbackend.graph.tensor import Role, Tensor
+from vkbackend.kernels.attention_route import choose_route, choose_splits
+from vkbackend.kernels.builder import Builder, StepShape
+from vkbackend.kernels.cache import CacheFormat
+from vkbackend.kernels.product import add_linear, project, swiglu
+from vkbackend.kernels.target import Target, ceil_div
+from vkbackend.kernels.tuning import Tuning
+from vkbackend.kernels.weights import BAND, Matrix
+
+
+def target_of(limits="rtx4070-windows", cores=132, tier=Tier.COOPMAT, **wishes):
+    return Target(replace(Capabilities.from_profile(parse_limits(limits)), core_count=cores), tier, **wishes)
+
+
+def dispatches(target, tokens, rows, width, form, kind="Q4_K"):
+    g = Builder(target, Tensor.new(Role.SCRATCH, 1, 64), StepShape(tokens))
+    x, matrices = g.operand(tokens, width), [Matrix.new(n, width, TENSOR_TYPES[kind], target.limits) for n in rows]
+    if form == "gated":
+        swiglu(g, x, matrices[0], matrices[0])
+    elif form == "added":
+        add_linear(g, g.temporary(tokens, rows[0]), x, matrices[0])
+    else:
+        project(g, x, *matrices)
+    return g.dispatches
+
+
+@pytest.mark.parametrize("cores", [28, 46, 84, 132])
+@pytest.mark.parametrize(
+    ("rows", "width", "form"),
+    [(5120, 17408, "added"), (14336, 4096, "gated"), (17408, 5120, "gated"), (6144, 4096, ""), (151936, 2048, "")],
+)
+def test_no_core_gets_much_more_of_a_matrix_than_its_share(cores, rows, width, form):
+    (dispatch,) = dispatches(target_of(cores=cores), 1, [rows], width, form)
+    constants, groups = dict(dispatch.pipeline.constants), dispatch.groups[0]
+    teams, bands = constants["THREADS"] // (BAND * constants["LANES"]), rows // BAND
+    on_the_busiest = ceil_div(groups, cores) * ceil_div(bands, groups * teams) * teams
+    assert on_the_busiest <= 1.15 * bands / cores
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", BUILT_IN)
+def test_every_layout_for_a_few_tokens_is_one_that_the_shader_can_run(profile):
+    shapes = [([16], 256, ""), ([4096, 1024, 48, 48], 5120, ""), ([2560], 28672, "added"), ([10240], 2560, "gated")]
+    for limits, cores, tier, run in product(
+        (profile, f"{profile},maxComputeSharedMemorySize=16384"), (1, 132), (Tier.BASELINE, Tier.SUBGROUP), (2, 4)
+    ):
+        target = target_of(limits, cores, tier, tuning=Tuning(matvec_run=run))
+        for tokens, shape, kind in product(range(1, 9), shapes, ("Q4_K", "F16")):
+            for dispatch in dispatches(target, tokens, *shape, kind):
+                check_pipeline(target.limits, dispatch.pipeline)
+                c = dict(dispatch.pipeline.constants)
+                team = BAND * c["LANES"]
+                assert c["THREADS"] % team == c["THREADS"] % target.subgroup == 0
+                assert max(team, target.subgroup) % min(team, target.subgroup) == 0
+                assert c["CHUNK"] > 0 and (c["CHUNK"] == c["UNITS"] or c["CHUNK"] % (c["LANES"] * c["RUN"]) == 0)
+
+
+@pytest.mark.parametrize(("rows", "splits"), [(4096, 2), (5120, 3), (8448, 1), (16384, 1)])
+def test_a_batch_splits_its_width_so_that_whole_rounds_of_tiles_fill_the_cores(rows, splits):
+    assert dispatches(target_of(), 512, [rows], 17408, "added")[0].groups[2] == splits
+
+
+@pytest.mark.parametrize(("cores", "splits"), [(132, 4), (46, 1)])
+def test_a_first_batch_splits_its_keys_only_for_idle_cores(cores, splits):
+    target = target_of(cores=cores)
+    route = choose_route(target, CacheFormat(2, 256, ("f16", "f16")), 4, 512)
+    assert choose_splits(target, route, 512, 512) == splits
