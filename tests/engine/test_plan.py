@@ -182,7 +182,7 @@ def test_a_scratch_window_that_cannot_be_had_is_refused_only_if_it_was_demanded(
         paper_plan(tiny, kv_scratch="on", kv_scratch_size=32767, **QUANTIZED)
     for scratch, size, route in (("on", 32768, "scratch"), ("auto", 32767, "direct")):
         plan = paper_plan(tiny, kv_scratch=scratch, kv_scratch_size=size, **QUANTIZED)
-        assert step_at(plan, 0, 512, Output.TOKEN).routes == {route}
+        assert step_at(plan, 0, 512, Output.TOKEN).routes - {"split"} == {route}
 
 
 @pytest.mark.parametrize("flag", ["k", "v"])

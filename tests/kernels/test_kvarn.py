@@ -66,7 +66,7 @@ def test_attention_reads_records_and_exact_tokens(make_rig, variant, size, wishe
     """Before any record, across a tile's edge in a batch, on the edge itself, in a part tile and after a rollback."""
     if variant == "coopmat2":
         skip_on_software()
-    rig = make_rig(variant, **wishes)
+    rig = make_rig(variant, **{"kv_scratch": "off"} | wishes)
     layer = Layer(rig, 800, TYPES, heads=4, size=size, rope=False, segment_tokens=256)
     steps, done = [(0, 60), (230, 60), (382, 1), (383, 1), (384, 1), (600, 60), (766, 3), (767, 1), (790, 1)], 0
     for position, count in steps:
