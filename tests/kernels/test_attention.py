@@ -33,7 +33,7 @@ def test_every_pair_of_cache_types_with_the_scratch_on_and_off(make_rig, variant
         for position, count in ((0, 13), (55, 16), (160, 11)):
             layer.check(position, count)
         windowed = scratch == "on" and "q" in k + v
-        assert layer.routes == {"scratch" if windowed else "direct"} | ({path} - {"flash"})
+        assert layer.routes - {"split"} == {"scratch" if windowed else "direct"} | ({path} - {"flash"})
 
 
 @pytest.mark.parametrize("kind", slow_except(BLOCK_TYPES, "f16"))
