@@ -32,6 +32,19 @@ def test_a_users_text_stays_text_and_the_templates_controls_become_tokens(conten
     assert ids_of(CHATML, content) == [*history, START, *b"assistant\n"]
 
 
+@pytest.mark.parametrize("control", ["ss", "rol", "tent", "ool"])
+def test_a_control_token_that_spells_part_of_a_fields_name_hides_no_field(control):
+    with GGUFFile(tiny_model("llama-tiny", header_only=True), header_only=True) as file:
+        tokens = [
+            control if index == END else name for index, name in enumerate(file.metadata["tokenizer.ggml.tokens"])
+        ]
+        source = "{{ messages[0].role }} {{ messages[0].content }} {{ tools[0] | first }}"
+        metadata = file.metadata | {"tokenizer.chat_template": source, "tokenizer.ggml.tokens": tokens}
+    template = ChatTemplate(metadata, Tokenizer(metadata))
+    ids = template.encode([{"role": "user", "content": control}], variables={"tools": [{control: 1}]})
+    assert ids == list(f"user {control} {control}".encode())
+
+
 @pytest.mark.parametrize("source", ["{{ bos_token }}x", "x"])
 def test_there_is_one_start_token_whoever_adds_it(source):
     assert ids_of(source, add_bos=True) == [START, *b"x"]

@@ -58,16 +58,18 @@ class ChatTemplate:
 
         `variables` are the template's other inputs, such as `tools`.
         """
-        inputs, guard = self._guarded({**(variables or {}), "messages": messages})
+        (variables, *messages), guard = self._guarded([variables or {}, *messages])
+        inputs = {**variables, "messages": [self._with_tags_guarded(message, guard) for message in messages]}
         with _contained(min(_SECONDS + _SECONDS_FOR_EACH_MESSAGE * len(messages), _MOST_SECONDS)):
             text = _bounded_join(self._template.generate(inputs | {"add_generation_prompt": reply}))
         ids, bos = self._tokenizer.encode(text, add_special=False, guard=guard), self._tokenizer.bos
         return [bos, *ids] if self._tokenizer.add_bos and bos is not None and ids[:1] != [bos] else ids
 
-    def _guarded(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    def _guarded(self, inputs: Sequence[Message]) -> tuple[list[Message], str]:
         """The inputs with a guard character inside each name that must stay text, and that character."""
         texts: list[str] = []
-        _each_string(inputs, texts.append)
+        for fields in inputs:
+            _each_field(fields, texts.append)
         everything = "".join(texts)
         unused = [guard for guard in _GUARDS if guard not in everything]
         if len(unused) < 2:
@@ -75,19 +77,16 @@ class ChatTemplate:
         guard, separator = unused[:2]
         # All in one call, since each goes through every control token, and a vocabulary may have thousands.
         guarded = iter(self._tokenizer.guard_controls(separator.join(texts), guard).split(separator))
-        inputs = _each_string(inputs, lambda _: next(guarded))
+        return [_each_field(fields, lambda _: next(guarded)) for fields in inputs], guard
 
+    def _with_tags_guarded(self, message: Message, guard: str) -> Message:
         def guard_tags(text: str) -> str:
             for tag in self._tags:
                 text = text.replace(tag, tag[0] + guard + tag[1:])
             return text
 
         # A system prompt may teach the tags, and a template looks for them in the assistant's turns.
-        inputs["messages"] = [
-            message if message.get("role") in ("system", "assistant") else _each_string(message, guard_tags)
-            for message in inputs["messages"]
-        ]
-        return inputs, guard
+        return message if message.get("role") in ("system", "assistant") else _each_field(message, guard_tags)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -125,6 +124,11 @@ def _refuse(reason: object) -> NoReturn:
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, and no model was trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _each_field(fields: Message, change: Callable[[str], object]) -> Message:
+    """The names are the template's way to the values, so they stay as they are."""
+    return {name: _each_string(value, change) for name, value in fields.items()}
 
 
 def _each_string(value: Any, change: Callable[[str], object]) -> Any:
