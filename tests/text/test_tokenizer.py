@@ -125,6 +125,15 @@ def test_overlapping_special_tokens_are_cut_out_longest_first():
         assert tokenizer.encode(text) == [token for part in parts for token in part]
 
 
+@pytest.mark.parametrize(
+    ("key", "value"), [("token_type", np.nan), ("token_type", np.inf), ("token_type", 1.5), ("scores", np.nan)]
+)
+def test_numbers_that_mean_nothing_are_refused(key, value):
+    settings = sentencepiece_settings()
+    with pytest.raises(Error, match=f"{key} .*number"):
+        in_memory(settings | {key: np.full(len(settings["tokens"]), value)})
+
+
 def test_sentencepiece_round_trips_long_runs():
     tokenizer = in_memory(sentencepiece_settings())
     text = "".join(character * 50_000 for character in RUNS)

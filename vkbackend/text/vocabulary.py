@@ -51,7 +51,7 @@ class Vocabulary:
         return value
 
     def numbers(self, key: str, default: float) -> NDArray[Any]:
-        """One for each token."""
+        """One for each token, and whole numbers if `default` is one."""
         value = self._get(key)
         if value is None:
             return np.full(len(self.tokens), default)
@@ -59,6 +59,10 @@ class Vocabulary:
             value = np.array(value)
         if not isinstance(value, np.ndarray) or value.shape != (len(self.tokens),):
             raise _damaged(key, "doesn't hold one number for each token")
+        if isinstance(default, int) and value.dtype.kind not in "iu":
+            raise _damaged(key, "doesn't hold whole numbers")
+        if value.dtype.kind not in "iuf" or np.isnan(value).any():
+            raise _damaged(key, "holds something that is not a number")
         return value.astype(np.result_type(value, np.int8))
 
     def _get(self, key: str, default: object = None) -> Any:
