@@ -47,9 +47,9 @@ def test_the_tests_and_fields_are_llama_benchs(vkinfer, tiny):
 def test_every_sample_runs_at_its_depth_after_one_warm_up(shape, fill, vkinfer, monkeypatch):
     feeds, submit = [], ModelRunner.submit
 
-    def watched(self, batch, generations):
+    def watched(self, batch, *rest):
         feeds.extend((span.position, span.length) for span in batch.spans)
-        return submit(self, batch, generations)
+        return submit(self, batch, *rest)
 
     monkeypatch.setattr(ModelRunner, "submit", watched)
     vkinfer("bench", "-m", tiny_model(shape), "-p", 8, "-n", 0, "-r", 2, "-d", "20,50,0", "--fill", fill).ok()

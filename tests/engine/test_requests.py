@@ -86,3 +86,14 @@ def test_masks_logprobs_and_failures_stay_with_their_own_request(engine):
         assert logprobs == pytest.approx(row[tokens], abs=1e-4)
         assert logprobs == pytest.approx(-np.sort(-row)[:3], abs=1e-4)
         assert (each.token, each.logprob) == (row.argmax(), pytest.approx(row.max(), abs=1e-4))
+
+
+def test_masks_are_computed_while_the_device_finds_the_logits(engine, monkeypatch):
+    events, submit, constraint = [], engine.device.submit, Cycle()
+    allowed = constraint.allowed
+    monkeypatch.setattr(engine.device, "submit", lambda recording: events.append(recording) or submit(recording))
+    constraint.allowed = lambda: events.append("mask") or allowed()
+    (tokens,) = tokens_of(engine, Request(token_ids(20, 12), Sampling(seed=1), 6, constraint=constraint))
+    assert [token % 100 for token in tokens] == list(range(6))
+    head, mask, tail = events[-3:]
+    assert mask == "mask" and head is not tail and events[-9:] == 3 * [head, mask, tail]

@@ -27,6 +27,7 @@ def random_resources(random):
         checkpoints=stateful * random.choice([0, 1, 4]),
         host_checkpoints=stateful * random.choice([0, 0, 3]),
         host_pages=random.choice([0, 0, 1, 20]),
+        samples_late=random.random() < 0.5,
     )
 
 

@@ -98,10 +98,10 @@ def lose_the_device_at(monkeypatch, position, times=10**6):
     """Any step that would feed the token at this position loses the device, until that has happened `times` times."""
     submit, losses = ModelRunner.submit, iter(range(times))
 
-    def losing(runner, batch, generations):
+    def losing(runner, batch, *rest):
         if any(0 <= position - span.position < span.length for span in batch.spans) and next(losses, None) is not None:
             raise DeviceLost("the device was lost; load the model again")
-        return submit(runner, batch, generations)
+        return submit(runner, batch, *rest)
 
     monkeypatch.setattr(ModelRunner, "submit", losing)
 

@@ -139,6 +139,9 @@ class Engine:
                 self._submit_all()
             if self._steps:
                 self._complete(self._steps[0])
+            if self._steps and self._steps[0].held:
+                self._set_masks(self._steps[0].batch)
+                self.runner.sample(self._steps[0])
             if self.keeper and not (self._steps or any(sequence.paused for sequence in self.scheduler.running)):
                 self.keeper.transfers.collect()
         except Exception as error:
@@ -199,15 +202,22 @@ class Engine:
         for span in batch.spans:
             generation = self._generations[span.sequence]
             generation.started = generation.started or perf_counter()
-            if span.samples and (constraint := generation.request.constraint) is not None:
+        # Its masks depend on the tokens of the step in flight, so they are computed while it finds its logits.
+        hold = bool(self._steps) and batch.supervised and self.scheduler.resources.samples_late
+        if not hold:
+            self._set_masks(batch)
+        self._steps.append(self.runner.submit(batch, self._generations, hold))
+        if self.keeper:
+            self.keeper.follow(batch)
+
+    def _set_masks(self, batch: Batch) -> None:
+        for span in batch.spans:
+            if span.samples and (constraint := span.sequence.request.constraint) is not None:
                 try:
-                    self.runner.set_mask(span.slot, constraint.allowed())
+                    self.runner.set_mask(span.slot, None if span.sequence.finish else constraint.allowed())
                 except Exception as error:
                     self.runner.set_mask(span.slot, None)
                     self._fail(span.sequence, error)
-        self._steps.append(self.runner.submit(batch, self._generations))
-        if self.keeper:
-            self.keeper.follow(batch)
 
     def _complete(self, step: Step) -> None:
         self.runner.wait(step)

@@ -19,6 +19,7 @@ from vkbackend.engine.sampler import Sampler
 from vkbackend.engine.stage_runner import StageRunner
 from vkbackend.engine.step_buffer import Entry
 from vkbackend.graph.memory import Memory
+from vkbackend.graph.program import Program
 from vkbackend.kernels.sampling import DOUBTFUL
 from vkbackend.kernels.step_shape import StepShape, row_bucket
 from vkbackend.planning.plan import Plan
@@ -41,6 +42,8 @@ class Step:
     """Whether the step before it leaves the headers ready for it."""
     tickets: list[int] = field(default_factory=list)
     """One for each stage that it has reached."""
+    held: Program | None = None
+    """Its program, if that has been submitted only up to the logits."""
 
 
 class ModelRunner:
@@ -69,7 +72,8 @@ class ModelRunner:
         while self._unfinished and len(self.stages) > 1:
             self.wait(self._unfinished[0])
 
-    def submit(self, batch: Batch, generations: Mapping[Sequence, Generation]) -> Step:
+    def submit(self, batch: Batch, generations: Mapping[Sequence, Generation], hold: bool = False) -> Step:
+        """With `hold`, the step stops at its logits, and nothing else may be submitted until `sample`."""
         drafts = self._draft(batch, generations) if self._settings.drafts else {}
         samplers = [generations[span.sequence].sampler for span in batch.spans]
         step = Step(batch, samplers, drafts, *self._choose_program(batch, drafts, generations))
@@ -77,9 +81,13 @@ class ModelRunner:
         step.steady = bool(lanes) and lanes == self._lanes and not any(span.new_pages for span in batch.decodes)
         self._lanes = lanes
         if len(self.stages) == 1 or not self._unfinished:
-            self._advance(step)
+            self._advance(step, hold)
         self._unfinished.append(step)
         return step
+
+    def sample(self, step: Step) -> None:
+        assert step.held
+        step.tickets[-1], step.held = step.held.submit_tail(), None
 
     def wait(self, step: Step) -> None:
         """The next step enters the first device as soon as that is free and the step's tokens are known."""
@@ -156,7 +164,7 @@ class ModelRunner:
                 raise not_finite()
             yield logits
 
-    def _advance(self, step: Step) -> None:
+    def _advance(self, step: Step, hold: bool = False) -> None:
         """Submits a step to its next device, once the one before has finished it."""
         stage, decodes = self.stages[index := len(step.tickets)], step.batch.decodes
         program = stage.program(step.shape, step.output)
@@ -169,7 +177,8 @@ class ModelRunner:
         if index:
             self.stages[index - 1].wait(step.tickets[-1])
             stage.take_over(self.stages[index - 1], step.shape.rows)
-        step.tickets.append(program.submit())
+        step.tickets.append(program.submit_head() if hold else program.submit())
+        step.held = program if hold else None
 
     def _token_of(self, span: Span) -> int:
         if not _awaits_token(span):

@@ -23,6 +23,8 @@ class Dispatch(NamedTuple):
     """Its estimated time, as a share of the longest that a submission should take."""
     after_barrier: bool = False
     """Whether it waits for the dispatches before it even where it needn't."""
+    starts_tail: bool = False
+    """Whether it and all later dispatches can be submitted apart, once the host has given them their inputs."""
 
 
 def place_temporaries(dispatches: Sequence[Dispatch], limits: Limits) -> tuple[list[Buffer], Layout]:

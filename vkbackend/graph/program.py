@@ -15,23 +15,28 @@ _MOST_LAUNCHES = 2048
 
 class Program:
     def __init__(self, memory: Memory, dispatches: Sequence[Dispatch], *, timed: bool = False) -> None:
-        self.dispatches = dispatches
+        self.dispatches, self._memory = dispatches, memory
         self._device = device = memory.device
-        self._recordings: list[Recording] = []
-        self._owners: list[int] = []
         device.prepare(list(dict.fromkeys(dispatch.pipeline for dispatch in dispatches)))
         launches = _launches(memory, dispatches)
-        try:
-            for submission in cut_submissions([load for _, _, load in launches]):
-                self._recordings.append(device.record([launches[i][0] for i in submission], timed=timed))
-        except BaseException:
-            self.release()
-            raise
-        self._owners = [owner for _, owner, _ in launches]
+        self._recordings, self._owners = self._record(launches, timed=timed), [owner for _, owner, _ in launches]
+        self._apart: list[list[Recording]] = []
 
     def submit(self) -> int:
         """Returns the ticket of its last submission."""
-        return max([self._device.submit(recording) for recording in self._recordings])
+        return self._submit(self._recordings)
+
+    def submit_head(self) -> int:
+        """No other program may use the scratch until `submit_tail`. The two are recorded when first needed."""
+        if len(self._apart) < 2:
+            launches = _launches(self._memory, self.dispatches)
+            cut = next(index for index, owner in enumerate(self._owners) if self.dispatches[owner].starts_tail)
+            for part in (launches[:cut], launches[cut:])[len(self._apart) :]:
+                self._apart.append(self._record(part))
+        return self._submit(self._apart[0])
+
+    def submit_tail(self) -> int:
+        return self._submit(self._apart[1])
 
     def dispatch_seconds(self) -> list[float]:
         """The GPU time of each dispatch in the last finished run of a timed program."""
@@ -43,8 +48,25 @@ class Program:
 
     def release(self) -> None:
         """Only once its submissions have finished."""
-        while self._recordings:
-            self._device.release(self._recordings.pop())
+        for recordings in (self._recordings, *self._apart):
+            self._release(recordings)
+
+    def _record(self, launches: Sequence[tuple[Launch, int, float]], *, timed: bool = False) -> list[Recording]:
+        recordings: list[Recording] = []
+        try:
+            for submission in cut_submissions([load for _, _, load in launches]):
+                recordings.append(self._device.record([launches[i][0] for i in submission], timed=timed))
+        except BaseException:
+            self._release(recordings)
+            raise
+        return recordings
+
+    def _submit(self, recordings: Sequence[Recording]) -> int:
+        return max([self._device.submit(recording) for recording in recordings])
+
+    def _release(self, recordings: list[Recording]) -> None:
+        while recordings:
+            self._device.release(recordings.pop())
 
 
 def run_once(memory: Memory, dispatches: Sequence[Dispatch]) -> None:

@@ -52,6 +52,7 @@ class StepBuckets:
             host_checkpoints=host_checkpoints,
             host_pages=host_pages,
             saves=settings.saves_contexts,
+            samples_late=len(targets) == 1 and not settings.saves_contexts,
         )
         return cls(resources, windowed)
 

@@ -150,6 +150,7 @@ class StepGraphs:
             logits, chains = self.model.logits(g, hidden), self.layout if output is Output.CHAINED_TOKEN else None
             if output is not Output.PLAIN_TOKEN:
                 constrain(g, logits, vocabulary, masks=self.transfers[1], reported=self.transfers[0])
+                g.dispatches[-1] = g.dispatches[-1]._replace(starts_tail=True)
                 penalize(g, logits, MAX_REPEAT_LAST_N)
             if chains:
                 adjust(g, logits, vocabulary, chains)

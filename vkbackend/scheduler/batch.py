@@ -29,6 +29,8 @@ class Resources(NamedTuple):
     host_pages: int = 0
     saves: bool = False
     """Whether contexts go to and from files."""
+    samples_late: bool = False
+    """Whether a step can start before the host has its masks, and wait for them at its logits."""
     pooled_pieces: int = 0
     """The most texts to embed or rank that share a step."""
     whole_texts: bool = False
@@ -93,3 +95,8 @@ class Batch(NamedTuple):
     @property
     def spans(self) -> list[Span]:
         return [*self.decodes, *self.pieces]
+
+    @property
+    def supervised(self) -> bool:
+        """Whether the host has a part in some token that it samples."""
+        return any(span.samples and span.sequence.request.supervised for span in self.spans)

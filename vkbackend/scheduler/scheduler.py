@@ -88,8 +88,10 @@ class Scheduler:
 
         batch = Batch(copies, decodes, pieces)
         self._in_flight += 1
-        self._needs_host = (alone and not pieces[0].image) or any(
-            span.samples and (self.resources.drafts or span.sequence.request.supervised) for span in batch.spans
+        self._needs_host = (
+            (alone and not pieces[0].image)
+            or (bool(self.resources.drafts) and any(span.samples for span in batch.spans))
+            or (batch.supervised and not self.resources.samples_late)
         )
         return batch
 
