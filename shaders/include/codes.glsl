@@ -40,9 +40,21 @@ uint pack_scales(vec2 scales) {
 #if TIER >= TIER_COOPMAT
 // scale * code + offset, as four halves.
 uvec2 codes_to_halves(uint word, float16_t scale, float16_t offset) {
-    const uvec2 planted = (uvec2(word, word >> 8) & 0x00FF00FFu) ^ 0x64806480u;
+    const uvec2 planted = (uvec2(word, word >> 8) & 0x00FF00FFu) ^ 0x64806480u + HIDDEN_ZERO;
     precise const f16vec2 low = unpackFloat2x16(planted.x) - 1152.0hf, high = unpackFloat2x16(planted.y) - 1152.0hf;
     return uvec2(packFloat2x16(fma(low, f16vec2(scale), f16vec2(offset))),
                  packFloat2x16(fma(high, f16vec2(scale), f16vec2(offset))));
+}
+
+// The same for two code words that share a word's nibbles. A high nibble counts in ones within the mantissa of 64.
+uvec4 nibbles_to_halves(uint word, float16_t scale, float16_t offset) {
+    uvec4 halves;
+    UNROLLED(i, 4) {
+        const uint base = (i < 2 ? 0x64006400u : 0x54005400u) + HIDDEN_ZERO;
+        const uint planted = word >> i % 2 * 8 & (i < 2 ? 0x000F000Fu : 0x00F000F0u) | base;
+        precise const f16vec2 codes = unpackFloat2x16(planted) - (i < 2 ? 1024.0hf : 64.0hf);
+        halves[i] = packFloat2x16(fma(codes, f16vec2(scale), f16vec2(offset)));
+    }
+    return halves;
 }
 #endif

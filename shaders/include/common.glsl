@@ -68,8 +68,10 @@ uint step_span = 0;
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
+// Zero, which no compiler can know. NVIDIA's takes two operations for a logical function with two known constants.
+#define HIDDEN_ZERO (p.first_group.z >> 31)
 // A compiler that knew a loop's count would start all the rounds' loads at once, and run out of registers.
-#define HIDDEN_IF_FRUGAL(count) ((count) + (FRUGAL ? p.first_group.z >> 31 : 0))
+#define HIDDEN_IF_FRUGAL(count) ((count) + (FRUGAL ? HIDDEN_ZERO : 0))
 // For a loop whose loads must overlap elsewhere. NVIDIA's compiler does that only where the count is plainly constant.
 #define ROUNDS_OF(i, count, BODY) \
     if (FRUGAL) { for (uint i = 0; i < HIDDEN_IF_FRUGAL(count); ++i) { BODY; } } \

@@ -11,6 +11,7 @@
 
 layout(constant_id = 16) const uint TOKEN_SUBGROUPS = 2;
 layout(constant_id = 17) const uint PAGES = 1;  // a second page saves one barrier of two
+layout(constant_id = 18) const bool WHOLE_TILES = false;  // of tokens
 
 INPUT(5, x);
 OUTPUT(6, y);
@@ -25,31 +26,43 @@ const uint TABLE = MATRIX_M * MATRIX_N / 4;
 // The tokens, then the rows. At the end, each subgroup has a table here for one matrix of sums.
 shared uvec4 tile[GREATER(PAGES * PAGE, THREADS / SUBGROUP * TABLE)];
 
-uvec4 carried_x[X_ROUNDS];
+uvec4 carried_x[X_ROUNDS], halves[WEIGHT_ROUNDS][4];
 uint gathered_rows[X_ROUNDS];
 
 // Eight neighbouring threads write one octet of eight tokens, or eight octets of one: both free of bank conflicts.
+// The rounds differ by constants, which cost no register and no arithmetic.
 uvec2 x_item(const uint round) {
-    const uint index = round * THREADS + THREAD;
-    return OCTETS == 4 ? uvec2(index / 32 * 8 + index / 8 % 4 + index / 4 % 2 * 4, index % 4)
-                       : uvec2(index / OCTETS, index % OCTETS);
+    const uvec2 first = OCTETS == 4 && THREADS % 32 == 0 ? uvec2(THREAD / 32 * 8 + THREAD / 8 % 4 + THREAD / 4 % 2 * 4, THREAD % 4)
+                                                         : uvec2(THREAD / OCTETS, THREAD % OCTETS);
+    return uvec2(first.x + round * (THREADS / OCTETS), first.y);
 }
 
 void load(uint unit) {
     load_weights(unit);
     UNROLLED(round, X_ROUNDS) {
         const uvec2 item = x_item(round);
-        carried_x[round] = UVEC4(x, ((ROUTED ? gathered_rows[round] : x_row_of(item.x)) * UNITS + unit) * 4 + item.y);
+        const uint row = ROUTED && GATED ? gathered_rows[round] : WHOLE_TILES ? first_token + item.x : x_row_of(item.x);
+        carried_x[round] = UVEC4(x, (row * UNITS + unit) * 4 + item.y);
     }
 }
 
-void stage_unit(const uint type, const Packed packed, const Decoded decoded, const Item item, uint page) {
-    const uint at = page + (TILE_TOKENS + item.tile_row) * STRIDE + item.tile_unit * 4;
-    UNROLLED(octet, 4) tile[at + octet] = unit_halves(type, packed, decoded, octet);
+void stage_octet(const Item item, uint page, const uint octet, uvec4 value) {
+    tile[page + (TILE_TOKENS + item.tile_row) * STRIDE + item.tile_unit * 4 + octet] = value;
 }
 
+void stage_unit(const uint type, const Packed packed, const Decoded decoded, const Item item, uint page) {
+    UNROLLED(octet, 4) {
+        halves[item.round][octet] = unit_halves(type, packed, decoded, octet);
+        if (FRUGAL) stage_octet(item, page, octet, halves[item.round][octet]);
+    }
+}
+
+// Where there are registers for it, weights are decoded before the barrier, in the shadow of the last products.
 void stage(uint unit, uint page) {
-    stage_weights(unit, page);
+    if (!FRUGAL) stage_weights(unit, page);
+    if (PAGES == 1) barrier();
+    if (FRUGAL) stage_weights(unit, page);
+    else EACH_ROUND(UNROLLED(octet, 4) stage_octet(item, page, octet, halves[round][octet]))
     UNROLLED(round, X_ROUNDS) {
         const uvec2 item = x_item(round);
         if (X_ITEMS % THREADS == 0 || item.x < TILE_TOKENS) tile[page + item.x * STRIDE + item.y] = carried_x[round];
@@ -73,7 +86,7 @@ void store_gated(Sums value, Sums up, uint y_at) {
 void main() {
     if (ROUTED) { RETURN_UNLESS_BOUND(ROUTING(GROUP.x)); }
     find_tile();
-    if (ROUTED) UNROLLED(round, X_ROUNDS) gathered_rows[round] = x_row_of(x_item(round).x);
+    if (ROUTED && GATED) UNROLLED(round, X_ROUNDS) gathered_rows[round] = x_row_of(x_item(round).x);
     const uint own_token = gl_SubgroupID % TOKEN_SUBGROUPS * DOWN * MATRIX_M;
     const uint own_column = gl_SubgroupID / TOKEN_SUBGROUPS * OUTPUTS * MATRIX_N;
     const uint y_at =
@@ -90,19 +103,15 @@ void main() {
         if (CLAMPED && IN_RANGE(i, j / 2)) {
             coopMatLoad(sums[i][j], w2_uvec4, BIAS_AT(j % 2, first_row + own_column + j / 2 * MATRIX_N) / 4, 0, BY_ROW);
         }))
-    if (PAGES == 2) {
-        stage(first_unit, 0);
-        load(min(first_unit + TILE_UNITS, end_unit - TILE_UNITS));
-    }
+    stage(first_unit, 0);
 
     uint page = 0;
     [[dont_unroll]] for (uint unit = first_unit; unit < end_unit; unit += TILE_UNITS) {
         forget_addresses(unit);
         // Past the end, the last slice is staged again: cheaper than a branch in the loop.
+        const uint next = min(unit + TILE_UNITS, end_unit - TILE_UNITS);
+        load(next);
         barrier();
-        stage(min(unit + (PAGES - 1) * TILE_UNITS, end_unit - TILE_UNITS), (PAGES - 1) * PAGE - page);
-        load(min(unit + PAGES * TILE_UNITS, end_unit - TILE_UNITS));
-        if (PAGES == 1) barrier();
 
         [[unroll]] for (uint k = 0; k < HIDDEN_IF_FRUGAL(32 * TILE_UNITS / MATRIX_K); ++k) {
             const uint at = page + k * MATRIX_K / 8;
@@ -115,6 +124,7 @@ void main() {
                 REPEAT_4(i, DOWN, sums[i][j] = coopMatMulAdd(tokens[i], weights, sums[i][j]);))
         }
         page = (PAGES - 1) * PAGE - page;
+        stage(next, page);
     }
 
     if (GATED) {

@@ -11,7 +11,7 @@
 #include "../include/coopmat.glsl"
 #include "linear.glsl"
 #include "tile.glsl"
-#include "direct.glsl"
+#include "../include/direct.glsl"
 
 INPUT(5, x);
 OUTPUT(6, y);
@@ -38,7 +38,7 @@ uint y_index(uint token, uint row) {
     return (GROUP.z * p.tokens + first_token + token) * p.y_stride + p.columns[tile_matrix] + row;
 }
 
-uint own_token(const uint block, uint which) { return 8 * block + gl_SubgroupInvocationID % 4 * 2 + which; }
+uint own_token(const uint block, uint which) { return 8 * block + LANE * 2 + which; }
 
 void load_weights(const uint matrix, const uint type, uint unit) {
     UNROLLED(line, LINES) {

@@ -30,8 +30,7 @@ Codes levels_of(const Packed packed, const Levels levels) {
     // Each byte of the eight words is a square of 8 x 8 bits. Transposing those gives the code words.
     UNROLLED(stage, 3) UNROLLED(pair, 4) {
         const uint apart = 1u << stage, first = pair + (pair & -apart), low = words[first], high = words[first + apart];
-        // The addend is 0. With a mask that it knows, NVIDIA's compiler takes two operations for a selection.
-        const uint kept = uvec3(0x55, 0x33, 0x0F)[stage] * LOW_BITS + (p.first_group.z >> 31);
+        const uint kept = uvec3(0x55, 0x33, 0x0F)[stage] * LOW_BITS + HIDDEN_ZERO;
         words[first] = WHERE_SET(kept, low, high << apart);
         words[first + apart] = WHERE_SET(kept, low >> apart, high);
     }

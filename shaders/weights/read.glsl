@@ -97,6 +97,9 @@ uvec4 unit_halves(const uint type, const Packed packed, const Decoded decoded, c
             Octet(unit_floats(type, packed, decoded, 2 * octet), unit_floats(type, packed, decoded, 2 * octet + 1)));
     }
     const float16_t scale = float16_t(decoded.scales[octet / 2]), offset = float16_t(decoded.scales[2 + octet / 2]);
+    if (type == TYPE_Q4_K || type == TYPE_Q4_0 || type == TYPE_Q4_1) {
+        return nibbles_to_halves(packed.piece[0][octet], scale, offset);
+    }
     return uvec4(codes_to_halves(decoded.codes[2 * octet], scale, offset),
                  codes_to_halves(decoded.codes[2 * octet + 1], scale, offset));
 }

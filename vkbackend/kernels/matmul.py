@@ -1,6 +1,7 @@
 """The product for a batch. See matmul.comp and its _integer, _coop and _direct kin in shaders/matmul."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product as cartesian
 from math import gcd
 
@@ -16,8 +17,8 @@ _LEAST_SPLIT_UNITS = 16
 _MOST_SPLITS = 8
 # Starting a tile and writing its sums take as long as this much of the width.
 _TILE_COST_UNITS = 16
-# Up to this width, smaller tiles fill the cores more cheaply than splits do.
-_NARROW = 4096
+# Adding up the splits takes as long as this much of the width, and loading the tokens as long as this many rows.
+_SUM_COST_UNITS, _TOKENS_COST_ROWS = 10, 64
 # For addresses, and for decoding a unit.
 _SPARE_REGISTERS = 40
 # With more tokens, sharing a decoded tile through shared memory is faster than decoding straight into matrices.
@@ -32,17 +33,16 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
     few = (product.routing.tile_tokens if product.routing else x.rows) <= _MOST_DIRECT_TOKENS
     if few and target.tier == Tier.COOPMAT and target.fills_matrices and not product.has_floats and units % 4 == 0:
         candidates = _in_registers
+    most_splits = 1
+    if may_split and not product.gated:
+        most_splits = max(1, min(_MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size))
+    if candidates is _on_matrix_cores:
+        candidates = partial(_on_matrix_cores, most_splits=most_splits)
     pipeline = first_that_suits(target, candidates(target, x, y, product))
     tile = dict(pipeline.constants)
     token_tiles = ceil_div(y.rows, tile["TILE_TOKENS"])
-    row_tiles = [ceil_div(rows * (2 if product.gated else 1), tile["TILE_ROWS"]) for rows in product.output_rows]
-
-    splits = 1
-    if may_split and not product.gated:
-        # Plain tiles are half as large, so a core holds twice as many.
-        per_core = target.tuning.matmul_groups_per_core * (1 if target.tier == Tier.COOPMAT else 2)
-        most = min(_MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size)
-        splits = _best_splits(token_tiles * sum(row_tiles), target.capabilities.cores * per_core, units, most)
+    row_tiles = _row_tiles(product, tile["TILE_ROWS"])
+    _, splits = _best_splits(target, token_tiles * sum(row_tiles), units, most_splits)
     split_units = ceil_div(units // tile["TILE_UNITS"], splits) * tile["TILE_UNITS"]
     splits = ceil_div(units, split_units)
     copies = g.temporary(splits * y.rows, y.width) if splits > 1 else y
@@ -72,10 +72,33 @@ def _quantized(g: Builder, x: Tensor) -> Tensor:
     return y
 
 
-def _best_splits(tiles: int, resident: int, units: int, most: int) -> int:
-    """Tiles that leave room on the cores are cut so that several rounds of them leave less."""
-    options = range(1, 1 + (max(1, most) if tiles < resident else 1))
-    return min(options, key=lambda splits: ceil_div(tiles * splits, resident) * (units / splits + _TILE_COST_UNITS))
+def _row_tiles(product: Product, tile_rows: int) -> list[int]:
+    return [ceil_div(rows * (2 if product.gated else 1), tile_rows) for rows in product.output_rows]
+
+
+def _best_splits(target: Target, tiles: int, units: int, most: int) -> tuple[float, int]:
+    """Returns the time, in units, and the splits. They cut tiles that leave room on the cores, so that less is left."""
+    # Plain tiles are half as large, so a core holds twice as many.
+    per_core = target.tuning.matmul_groups_per_core * (1 if target.tier == Tier.COOPMAT else 2)
+    resident = target.capabilities.cores * per_core
+    return min(
+        (
+            ceil_div(tiles * splits, resident) * (units / splits + _TILE_COST_UNITS) + _SUM_COST_UNITS * (splits > 1),
+            splits,
+        )
+        for splits in range(1, 1 + (most if tiles < resident else 1))
+    )
+
+
+def _best_rows(target: Target, product: Product, token_tiles: int, units: int, most_splits: int, largest: int) -> int:
+    """A last round of tiles takes as long as any other, so smaller ones win where they fill it."""
+
+    def time(rows: int) -> float:
+        tiles = token_tiles * sum(_row_tiles(product, rows))
+        return (_TOKENS_COST_ROWS + rows) * _best_splits(target, tiles, units, most_splits)[0]
+
+    three_blocks = [] if product.gated or target.frugal else [3 * largest // 4]
+    return min([largest, *three_blocks, largest // 2], key=time)
 
 
 def expert_tile_tokens(target: Target, choices: int, experts: int) -> int:
@@ -123,15 +146,16 @@ def _in_registers(target: Target, x: Tensor, y: Tensor, product: Product) -> Ite
     yield make_pipeline(target, "matmul_direct", threads, **product.constants(x.width), **tile), 0
 
 
-def _on_matrix_cores(target: Target, x: Tensor, y: Tensor, product: Product) -> Iterator[tuple[Pipeline, int]]:
+def _on_matrix_cores(
+    target: Target, x: Tensor, y: Tensor, product: Product, most_splits: int = 1
+) -> Iterator[tuple[Pipeline, int]]:
     """A tile is shared among more subgroups before it shrinks, since a large tile decodes each weight least often."""
     assert target.capabilities.matrix_shape
     tuning, (m, n, _), (left, right, sums) = target.tuning, target.capabilities.matrix_shape, target.matrix_registers()
     # A subgroup holds a fixed number of matrices, so smaller ones make a smaller tile.
     tokens, most_rows = min(tuning.matmul_tokens * m // 16, ceil_power_of_two(x.rows)), tuning.matmul_rows * n // 16
-    tiles = ceil_div(y.rows, tokens) * sum(ceil_div(part.tensor.rows, most_rows) for part in product.parts)
-    if tiles < target.capabilities.cores * tuning.matmul_groups_per_core and x.width <= _NARROW:
-        most_rows //= 2
+    if not product.routing:
+        most_rows = _best_rows(target, product, ceil_div(y.rows, tokens), x.width // UNIT, most_splits, most_rows)
     least_subgroups = tuning.matmul_subgroups
     if target.capabilities.kind == "cpu":  # it emulates each matrix, and takes a minute to compile many
         tokens, most_rows, least_subgroups = min(tokens, 4 * m), 4 * n, 4
@@ -139,16 +163,18 @@ def _on_matrix_cores(target: Target, x: Tensor, y: Tensor, product: Product) -> 
         tokens = product.routing.tile_tokens
     most_units = gcd(x.width // UNIT, tuning.matmul_units)
     slices = dict.fromkeys([(most_units, tuning.matmul_pages), (1, tuning.matmul_pages), (1, 1)])
-    for rows, subgroups in cartesian(halvings(most_rows, 2 * n), (least_subgroups << shift for shift in range(3))):
+    sizes = [most_rows, *halvings(ceil_power_of_two(most_rows), 2 * n)[1:]]
+    for rows, subgroups in cartesian(sizes, (least_subgroups << shift for shift in range(3))):
         subgroups = target.threads(subgroups * target.subgroup) // target.subgroup
         # A subgroup has at least two blocks of rows, which is what a gated pair takes.
         token_subgroups = min(tokens // m, max(2, subgroups * 2 * n // rows if subgroups > least_subgroups else 0))
         row_subgroups = min(max(1, subgroups // token_subgroups), rows // (2 * n))
         down, across = tokens // m // token_subgroups, rows // n // row_subgroups
         threads = token_subgroups * row_subgroups * target.subgroup
-        for units, pages in slices if max(down, across) <= MOST_BLOCKS else ():
+        for units, pages in slices if max(down, across) <= MOST_BLOCKS and across * n * row_subgroups == rows else ():
             tile = {"TILE_TOKENS": tokens, "TILE_ROWS": rows, "TILE_UNITS": units, "PAGES": pages}
             constants = product.constants(x.width) | tile | {"TOKEN_SUBGROUPS": token_subgroups}
+            constants["WHOLE_TILES"] = y.rows % tokens == 0 and 4 * tokens * units % threads == 0
             carried = 4 * ceil_div(4 * tokens * units, threads) + product.unit_registers * ceil_div(
                 rows * units, threads
             )

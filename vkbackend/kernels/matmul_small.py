@@ -8,6 +8,8 @@ from vkbackend.kernels.target import Target, ceil_div, floor_power_of_two
 from vkbackend.kernels.weights import UNIT
 
 MOST_TOKENS = 16
+_MOST_STRIPS = {8: 1, 16: 2}
+_LEAST_GROUPS = 2
 # For addresses, and for decoding a unit.
 _SPARE_REGISTERS = 32
 
@@ -16,7 +18,7 @@ def matmul_small(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
     target, tuning, units = g.target, g.target.tuning, x.width // UNIT
     # Floats would take too many registers, and have nothing to decode.
     cores, direct = target.capabilities.cores, target.fills_matrices and not product.has_floats and units % 4 == 0
-    rows = (8 if product.gated else 16) if direct else _staged_rows(target, sum(product.output_rows), units)
+    rows = _direct_rows(target, product, x.rows) if direct else _staged_rows(target, sum(product.output_rows), units)
     groups = [ceil_div(count, rows) for count in product.output_rows]
     most = min(16, units // (4 if direct else target.subgroup // rows))
     subgroups = min(most, max(4, cores * tuning.handful_subgroups_per_core // sum(groups)))
@@ -32,6 +34,14 @@ def matmul_small(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
             break
     tensors, parameters = product.tensors() | {"x": x, "y": y}, product.parameters(y, groups) | {"tokens": x.rows}
     g.add(pipeline, (sum(groups),), tensors, parameters, **product.work(x))
+
+
+def _direct_rows(target: Target, product: Product, tokens: int) -> int:
+    """More rows share the loads of the tokens, as long as enough workgroups are left to fill the cores."""
+    strip, most = 8 if product.gated else 16, _MOST_STRIPS[align_up(tokens, 8)]
+    return strip * min(
+        most, floor_power_of_two(sum(product.output_rows) // (strip * _LEAST_GROUPS * target.capabilities.cores))
+    )
 
 
 def _staged_registers(target: Target, product: Product, tokens: int, rows: int) -> int:

@@ -10,7 +10,8 @@
 #define Results coopmat<float, gl_ScopeSubgroup, 16, 8, gl_MatrixUseAccumulator>
 
 #define OWN_LINE (gl_SubgroupInvocationID / 4)
-#define OWN_UNIT(first) ((first) + gl_SubgroupInvocationID % 4)
+#define LANE (gl_SubgroupInvocationID % 4)
+#define OWN_UNIT(first) ((first) + LANE)
 #define SET_PAIR(target, pair, word) UNROLLED(i, 2) target[2 * (pair) + i] = unpackFloat2x16(word)[i]
 
 // Each takes one quad of the thread's octets.
