@@ -29,7 +29,7 @@ def check_mixture(rig, variant, logits, *, fused=False, shared=False, clamped=Fa
     )
     if clamped:
         experts = experts._replace(gate_biases=rig.tensor(biases[0]), down_biases=rig.tensor(biases[1]))
-    add_experts(g, x, router, experts, norm, shared_output)
+    add_experts(g, x, router, experts, norm, (lambda: shared_output) if shared else None)
     rig.run(g)
 
     gates = np.einsum("tw,ehw->teh", inputs, gate_weight.reshape(TOTAL, rows, WIDTH)[:, :HIDDEN])

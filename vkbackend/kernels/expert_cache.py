@@ -64,15 +64,14 @@ def fill_slots(g: Builder, cache: ExpertCache) -> None:
                 copy(g, part.tensor, target, rows * target.row_bytes, target_start=part.rows.start * target.row_bytes)
 
 
-def fetch_chosen(
+def place_chosen(
     g: Builder, cache: ExpertCache, choices: Tensor, used: int, router: Router, logits: Tensor | None, *, gathers: bool
-) -> None:
-    """Brings the chosen experts into the cache and has the choices name their slots, or `gathers` them all.
+) -> Tensor:
+    """Returns the list of experts to fetch. Unless a step `gathers` them all, the choices then name their slots.
 
     With `logits`, it first routes the only token.
     """
-    entries = min(choices.rows, cache.experts)
-    fetches = g.temporary(1 + entries, 2)
+    fetches = g.temporary(1 + min(choices.rows, cache.experts), 2)
     constants = {"EXPERTS": cache.experts, "USED": used, "SLOTS": cache.slots, "LISTS_HITS": gathers}
     constants |= router.constants() if logits else {}
     g.add(
@@ -88,8 +87,13 @@ def fetch_chosen(
         {"count": choices.rows, "weight_scale": router.scale},
         bytes=cache.table.size + choices.size,
     )
-    for matrix in cache.matrices:
-        _fetch(g, cache, matrix, fetches, range(entries), gathers=gathers)
+    return fetches
+
+
+def fetch_listed(g: Builder, cache: ExpertCache, fetches: Tensor, *, gathers: bool) -> None:
+    """Most tokens miss nothing, and then pay only for the launch. So one dispatch serves all the matrices."""
+    for matrices in [[each] for each in cache.matrices] if gathers else [cache.matrices]:
+        _fetch(g, cache, matrices, fetches, range(fetches.rows - 1), gathers=gathers)
 
 
 def gather_ahead(g: Builder, cache: ExpertCache, matrices: Sequence[CachedMatrix]) -> None:
@@ -102,7 +106,7 @@ def gather_ahead(g: Builder, cache: ExpertCache, matrices: Sequence[CachedMatrix
         end, first = round(cache.experts * load / loads[-1]) if loads[-1] else cache.experts, len(g.dispatches)
         if end > done:
             for matrix in matrices:
-                _fetch(g, cache, matrix, cache.table, range(done, end), gathers=True, ahead=True)
+                _fetch(g, cache, [matrix], cache.table, range(done, end), gathers=True, ahead=True)
             # The copies must start first, since a large grid keeps later dispatches off the cores until its end.
             g.dispatches[first], done = g.dispatches[first]._replace(after_barrier=True), end
         g.dispatches.append(dispatch)
@@ -112,42 +116,44 @@ def gather_ahead(g: Builder, cache: ExpertCache, matrices: Sequence[CachedMatrix
 def _fetch(
     g: Builder,
     cache: ExpertCache,
-    matrix: CachedMatrix,
+    matrices: Sequence[CachedMatrix],
     fetches: Tensor,
     entries: range,
     *,
     gathers: bool,
     ahead: bool = False,
 ) -> None:
-    threads, rows, cached = g.target.threads(256), matrix.host.rows // cache.experts, matrix.cached.parts[0].tensor
-    pipeline, size = (
-        make_pipeline(g.target, "fetch_experts", threads, GATHERS=gathers, AHEAD=ahead),
-        rows * cached.row_bytes,
-    )
+    """It `gathers` only one matrix at a time."""
+    threads = g.target.threads(256)
+    pipeline = make_pipeline(g.target, "fetch_experts", threads, GATHERS=gathers, AHEAD=ahead)
     workers = len(entries) if gathers else min(len(entries), _FETCHING_GROUPS)
+    largest = max(matrix.cached.parts[0].tensor.size for matrix in matrices) // cache.slots
     # No invocation loops for long, however large an expert is.
-    shares = max(ceil_div(_FETCHING_GROUPS // (4 if ahead else 1), workers), ceil_div(size, 16384 * threads))
-    for host, gathered in zip(matrix.host.parts, matrix.gathered.parts, strict=True):
-        held = range(host.rows.start // rows, host.rows.stop // rows)
-        if ahead and (held.start >= entries.stop or held.stop <= entries.start):
+    shares = max(ceil_div(_FETCHING_GROUPS // (4 if ahead else 1), workers), ceil_div(largest, 16384 * threads))
+    for part in range(max(len(matrix.host.parts) for matrix in matrices)):
+        tensors, held, sizes = {"fetches": fetches}, [range(0)] * 3, [0] * 3
+        present = [matrix for matrix in matrices if part < len(matrix.host.parts)]
+        for index, matrix in enumerate(present):
+            host, rows = matrix.host.parts[part], matrix.host.rows // cache.experts
+            tensors |= {f"host{index}": host.tensor, f"cache{index}": matrix.cached.parts[0].tensor}
+            held[index], sizes[index] = (
+                range(host.rows.start // rows, host.rows.stop // rows),
+                rows * host.tensor.row_bytes,
+            )
+        if ahead and (held[0].start >= entries.stop or held[0].stop <= entries.start):
             continue
         g.add(
             pipeline,
-            (shares, workers),
+            (shares, workers, len(present)),
+            tensors | {"gathered": present[0].gathered.parts[part].tensor if gathers else None},
             {
-                "host": host.tensor,
-                "fetches": fetches,
-                "cache": cached,
-                "gathered": gathered.tensor if gathers else None,
-            },
-            {
-                "first_expert": held.start,
-                "experts": len(held),
-                "words": size // 16,
+                "first_experts": tuple(each.start for each in held),
+                "experts": tuple(map(len, held)),
+                "words": tuple(size // 16 for size in sizes),
                 "first_entry": entries.start,
                 "entries": len(entries),
                 "word_stride": shares * threads,
                 "entry_stride": workers,
             },
-            bytes=min(len(entries), len(held)) * size,
+            bytes=sum(min(len(entries), len(each)) * size for each, size in zip(held, sizes, strict=True)),
         )

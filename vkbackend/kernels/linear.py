@@ -14,6 +14,7 @@ from vkbackend.kernels.matmul_small import MOST_TOKENS, matmul_small
 from vkbackend.kernels.matvec import matvec
 from vkbackend.kernels.rotation import Rotation, rotate
 from vkbackend.kernels.rows import Norm, as_operand, copy, rms_norm
+from vkbackend.kernels.target import DECODE_ROWS
 from vkbackend.kernels.weights import Matrix, Part
 
 _MATRICES_AT_ONCE = 4
@@ -51,6 +52,11 @@ def swiglu(g: Builder, x: Tensor, gate: Matrix, up: Matrix, *, norm: Norm | None
         g, x, y, [Product(pair, (pair[0].rows.start,), gated=True, gelu=gelu) for pair in pairs], norm, gate.rotation
     )
     return y
+
+
+def normalised_once(g: Builder, x: Tensor, norm: Norm) -> tuple[Tensor, Norm | None]:
+    """Returns the input and the norm for several products. Only those for a few tokens normalise for nothing."""
+    return (rms_norm(g, x, norm), None) if x.rows > DECODE_ROWS else (x, norm)
 
 
 def multiply(

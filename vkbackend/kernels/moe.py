@@ -1,11 +1,11 @@
 """A mixture of experts, routed on the device. See shaders/moe/route.comp and shaders/moe/group_choices.comp."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder, make_pipeline
-from vkbackend.kernels.expert_cache import ExpertCache, fetch_chosen, gather_ahead
+from vkbackend.kernels.expert_cache import ExpertCache, fetch_listed, gather_ahead, place_chosen
 from vkbackend.kernels.linear import Projection, multiply
 from vkbackend.kernels.linear_shape import Product, Routing
 from vkbackend.kernels.matmul import expert_tile_tokens
@@ -45,17 +45,20 @@ def add_experts(
     x: Tensor,
     router: Projection,
     experts: Experts,
-    norm: Norm,
-    shared_output: Tensor | None = None,
-    into: Tensor | None = None,
+    norm: Norm | None,
+    shared: Callable[[], Tensor] | None = None,
+    y: Tensor | None = None,
+    *,
+    adds: bool = True,
 ) -> None:
-    """Adds the experts' result for norm(x) to x, or writes it `into` another tensor.
+    """Adds the experts' result for norm(x) to y, or writes it there. By default, y is x.
 
-    `router` has their logits, and may then have a gate for `shared_output`.
+    `router` has their logits, and may then have a gate for the shared expert's output.
+    `shared` adds the product that gives that output, which then runs beside the routing.
     """
     target, threads, cache = g.target, g.target.threads(128), experts.cache
     choices = g.temporary(x.rows * experts.used, 2)
-    tensors = {"gates": router.tensor, "choices": choices, "shared_output": shared_output}
+    tensors = {"gates": router.tensor, "choices": choices}
     ahead = cache and cache.slots < experts.total <= choices.rows // _CHOICES_TO_FETCH_AHEAD
     if not cache or x.rows > 1:
         route = make_pipeline(
@@ -64,13 +67,17 @@ def add_experts(
         given = {"logits": router.tensor, "choices": choices, "per_expert": experts.router.per_expert}
         parameters = {"stride": router.tensor.width, "weight_scale": experts.router.scale}
         g.add(route, (x.rows,), given, parameters, bytes=router.tensor.size)
+    gathers, fetches = bool(cache and min(choices.rows, experts.total) > cache.slots), None
+    if cache and not ahead:
+        logits = None if x.rows > 1 else router.tensor
+        fetches = place_chosen(g, cache, choices, experts.used, experts.router, logits, gathers=gathers)
+    if shared:
+        tensors["shared_output"] = shared()
     if cache:
-        gathers = min(choices.rows, experts.total) > cache.slots
-        if ahead:
-            gather_ahead(g, cache, cache.matrices[:-1])
+        if fetches:
+            fetch_listed(g, cache, fetches, gathers=gathers)
         else:
-            logits = None if x.rows > 1 else router.tensor
-            fetch_chosen(g, cache, choices, experts.used, experts.router, logits, gathers=gathers)
+            gather_ahead(g, cache, cache.matrices[:-1])
         held = [matrix.gathered if gathers else matrix.cached for matrix in cache.matrices]
         experts = experts.held_in(experts.total if gathers else cache.slots, held)
 
@@ -96,12 +103,12 @@ def add_experts(
     outputs, routing = g.temporary(rows, x.width), routing._replace(expert_rows=x.width, output_rows=x.width)
     multiply(g, hidden, outputs, [Product((part,), (0,), routing=routing) for part in experts.down.parts], None)
 
-    constants = {"USED": experts.used, "GROUPED": bool(tile), "BIASES": bool(experts.down_biases), "ADD": not into}
-    constants |= {"SHARED": bool(shared_output), "SHARED_GATE": bool(shared_output) and len(router.columns) > 1}
+    constants = {"USED": experts.used, "GROUPED": bool(tile), "BIASES": bool(experts.down_biases), "ADD": adds}
+    constants |= {"SHARED": bool(shared), "SHARED_GATE": bool(shared) and len(router.columns) > 1}
     g.add(
         make_pipeline(target, "mix_experts", threads, **constants),
         (ceil_div(x.width // 4, threads), x.rows),
-        tensors | {"outputs": outputs, "y": into or x, "biases": experts.down_biases},
+        tensors | {"outputs": outputs, "y": y or x, "biases": experts.down_biases},
         {"quads": x.width // 4, "gate_stride": router.tensor.width, "gate_column": router.columns[-1]},
-        bytes=(experts.used + 2) * x.size,
+        bytes=(experts.used + 2) * (y or x).size,
     )

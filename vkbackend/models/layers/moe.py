@@ -1,10 +1,12 @@
 """A feed-forward layer of experts, with or without a shared one."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder
-from vkbackend.kernels.linear import project, swiglu
+from vkbackend.kernels.linear import normalised_once, project, swiglu
 from vkbackend.kernels.moe import MOST_EXPERTS, MOST_USED, Experts, add_experts
 from vkbackend.kernels.router import Router
 from vkbackend.kernels.rows import Norm
@@ -23,8 +25,10 @@ class SharedExpert:
         self._pair = store.pair(f"{block}.ffn_gate_shexp.weight", f"{block}.ffn_up_shexp.weight", hidden, width)
         self._down = store.matrix(f"{block}.ffn_down_shexp.weight", width, hidden)
 
-    def output(self, g: Builder, x: Tensor, norm: Norm) -> Tensor:
-        return project(g, swiglu(g, x, *self._pair, norm=norm), self._down).tensor
+    def start(self, g: Builder, x: Tensor, norm: Norm | None) -> Callable[[], Tensor]:
+        """Adds its first product, and returns what adds the second."""
+        hidden = swiglu(g, x, *self._pair, norm=norm)
+        return lambda: project(g, hidden, self._down).tensor
 
 
 class MoE:
@@ -68,6 +72,8 @@ class MoE:
 
     def __call__(self, g: Builder, x: Tensor, into: Tensor | None = None) -> None:
         """Adds its result to x, or writes it `into` another tensor."""
-        router = project(g, x, *self.routers, norm=self.router_norm)
-        shared_output = self.shared.output(g, x, self.norm) if self.shared else None
-        add_experts(g, x, router, self.experts, self.norm, shared_output, into)
+        inputs, norm = normalised_once(g, x, self.norm)
+        router_inputs, router_norm = (inputs, norm) if self.router_norm is self.norm else (x, self.router_norm)
+        router = project(g, router_inputs, *self.routers, norm=router_norm)
+        shared = self.shared.start(g, inputs, norm) if self.shared else None
+        add_experts(g, inputs, router, self.experts, norm, shared, into or x, adds=not into)
