@@ -1,6 +1,6 @@
 #version 450
 // The delta rule over each span of a batch, a token after another, with the state in registers throughout.
-// Each value of a head evolves alone, so LANES neighbouring threads own COLUMNS of them and share out their keys.
+// Each value of a head evolves alone, so LANES threads own COLUMNS of them and share out their keys.
 // Tokens pass through shared memory in tiles, and the next tile is loaded while this one is scanned.
 // Tiers: baseline subgroup
 
@@ -11,6 +11,7 @@ layout(constant_id = 10) const uint LANES = 1;
 layout(constant_id = 11) const uint TILE = 8;
 layout(constant_id = 13) const uint COLUMNS = 1;
 layout(constant_id = 14) const uint AT_ONCE = 1;  // tokens that are unrolled, so that their loads overlap; divides TILE
+layout(constant_id = 17) const uint APART = 1;    // neighbours that read the same keys, which costs less than different ones
 
 INPUT(1, mixed);
 INPUT(2, gates);
@@ -25,8 +26,8 @@ shared vec4 tile[ROUNDS * THREADS];
 
 vec4 carried[ROUNDS], owned[COLUMNS][OWNED];
 
-#define LANE (THREAD % LANES)
-#define FIRST_COLUMN (THREAD / LANES * COLUMNS)
+#define LANE (THREAD / APART % LANES)
+#define FIRST_COLUMN ((THREAD / (APART * LANES) * APART + THREAD % APART) * COLUMNS)
 
 void load(uint first_token, uint count) {
     const uint head = GROUP.y;
@@ -57,7 +58,7 @@ void scan(uint t, uint token, uint count) {
         }
         vec2 sums = vec2(with_q.x + with_q.y, with_k.x + with_k.y);
 #if TIER >= TIER_SUBGROUP
-        [[unroll]] for (uint apart = 1; apart < LANES; apart *= 2) sums += subgroupShuffleXor(sums, apart);
+        [[unroll]] for (uint apart = 1; apart < LANES; apart *= 2) sums += subgroupShuffleXor(sums, apart * APART);
 #endif
         const float change = gate.y * (tile[t * RECORD + 2 * QUADS + own / 4][own % 4] - gate.x * sums.y);
         UNROLLED(i, OWNED) owned[c][i] = fma(k[i], vec4(change), owned[c][i] * gate.x);

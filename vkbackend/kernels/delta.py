@@ -109,6 +109,7 @@ def _batch(
     threads = target.threads(min(max(tuning.delta_scan_threads, 4 * lanes), layer.size * lanes // columns))
     for tile in halvings(8):
         sizes = {"LANES": lanes, "COLUMNS": columns, "TILE": tile, "AT_ONCE": min(at_once, tile)}
+        sizes["APART"] = min(tuning.delta_scan_apart, target.subgroup // lanes)
         if fits(target, scan := make_pipeline(target, "delta_scan", threads, **constants, **sizes)):
             break
     groups = (layer.size * lanes // columns // threads, layer.value_heads, group.spans)

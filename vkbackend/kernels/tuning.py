@@ -55,8 +55,9 @@ class Tuning:
     delta_scan_threads: int = _one_of(128, 64, 256)
     delta_scan_columns: int = _one_of(1, 2)
     """The values of a head that share a thread's loads of the keys."""
-    delta_scan_tokens: int = _one_of(1, 4)
+    delta_scan_tokens: int = _one_of(4, 1)
     """Tokens that are unrolled, so that their loads overlap."""
+    delta_scan_apart: int = _one_of(4, 1)
     delta_scan_lanes: int = _one_of(8, 4, 16)
 
 
