@@ -4,7 +4,7 @@
     bench_saving.py MODEL [-p 262144] [-r 3] [--folder DIR] [-ctk TYPE] [-ub N]
 
 Write MODEL with `shape_model.py qwen35-2b MODEL`. Each time runs from sending the prompt to having its first token,
-on a model that was just loaded. A first round is left out, since it compiles the kernels.
+on a model that was just loaded. A short round comes first, untimed, since it compiles the kernels.
 """
 
 import argparse
@@ -71,7 +71,8 @@ def main() -> None:
     settings = {"cache_type_k": args.cache_type, "cache_type_v": args.cache_type, "ubatch_size": args.ubatch_size}
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         file = Path(folder, "prompt.ctx")
-        rounds = [one_round(args.model, ids, settings, file) for _ in range(1 + args.repetitions)][1:]
+        one_round(args.model, ids[:16384], settings, file)
+        rounds = [one_round(args.model, ids, settings, file) for _ in range(args.repetitions)]
         size = file.stat().st_size
 
     print(f"{args.tokens:,} tokens, {args.cache_type} cache, a file of {format_size(size)}, medians of {len(rounds)}\n")

@@ -46,7 +46,7 @@ CASES = {
     "one": Case("llama-8b", 1, 3, (500, 500), 256),
     "crowd": Case("llama-8b", 32, 2, (200, 1800), 200),
     "agents": Case("qwen35moe-35b", 8, 3, (100, 600), 100, shared=8000),
-    "schemas": Case("llama-8b", 32, 2, (200, 1800), 200, fields={"json_schema": _SCHEMA}),
+    "schemas": Case("llama-8b", 32, 2, (200, 1800), 200, fields={"json_schema": _SCHEMA, "ignore_eos": False}),
 }
 
 
