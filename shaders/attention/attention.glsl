@@ -22,7 +22,7 @@ layout(push_constant) uniform Parameters {
     uint first_key, keys;         // the range, counted from the segment's start
     uint resumes;                 // whether an earlier range has left partial results
     uint splits, least_keys;      // no split takes fewer
-    uint expanded, window_start;  // a bit for the keys and one for the values, where a window holds them from there on
+    uint window_start;            // counted like the range
 } p;
 
 #include "../cache/read.glsl"
@@ -34,6 +34,7 @@ layout(constant_id = 14) const uint SLIDING = 0;
 layout(constant_id = 15) const uint RING = 1;
 const uint WHOLE = 0, EXACT = 1, RECORDS = 2;
 layout(constant_id = 16) const uint PART = 0;
+layout(constant_id = 17) const uint EXPANDED = 0;  // a bit for the keys and one for the values, where a window has them
 layout(constant_id = 27) const bool TWO_WAY = false;
 
 INPUT(2, queries);
@@ -51,9 +52,33 @@ const float HEADROOM = 8.0;
 
 uint position, kv_head, rows_in_use, first_row, first_query, first_partial, range_start, first_key, end_key, skipped_keys;
 
-uint cached_token(const bool side, uint key) {
-    if ((p.expanded >> uint(side) & 1) != 0) return key - (range_start - p.first_key + p.window_start);
-    return place_in_segment(PART == EXACT ? exact_place(key < RECORD_TOKENS ? key : key + skipped_keys, RING) : key);
+const bool PAGED = SLIDING == 0 && PART != EXACT;
+uint table_or_slot;
+
+bool is_expanded(const bool side) { return (EXPANDED >> uint(side) & 1) != 0; }
+
+// Apart from `cached_token`, so that a kernel can ask for a page before it needs the page's tokens.
+uint page_of(const bool side, uint key) { return PAGED && !is_expanded(side) ? page_in(table_or_slot, key) : 0; }
+
+uint cached_token(const bool side, uint page, uint key) {
+    if (is_expanded(side)) return key - (range_start - p.first_key + p.window_start);
+    if (PAGED) return place_in_page(page, key);
+    if (PART == EXACT) key = exact_place(key < RECORD_TOKENS ? key : key + skipped_keys, RING);
+    return place_in_ring(table_or_slot, key);
+}
+
+uint cached_token(const bool side, uint key) { return cached_token(side, page_of(side, key), key); }
+
+// A tile lies within one page. Each side's next page is asked for a tile early, so that no load of keys waits for it.
+uint next_pages[2];
+
+void look_up_pages() { UNROLLED(side, 2) next_pages[side] = page_of(side == 1, first_key); }
+
+// Call it for each tile in turn. A tile past the end has only the last key.
+uint first_token_of(const bool side, uint tile_start) {
+    const uint token = cached_token(side, next_pages[uint(side)], min(tile_start, end_key - 1));
+    next_pages[uint(side)] = page_of(side, min(tile_start + TILE_KEYS, end_key - 1));
+    return token;
 }
 
 // The position of the newest key that the step's token sees.
@@ -83,6 +108,7 @@ bool find_work() {
     first_partial = GROUP.z * p.split_rows + first_query;
     kv_head = GROUP.y % KV_HEADS;
     position = STEP(position);
+    table_or_slot = PAGED ? STEP(table_start) : STEP(slot);
     skipped_keys = PART == EXACT ? records_end(position) - RECORD_TOKENS : 0;
     rows_in_use = STEP(count) * GROUP_HEADS;
     range_start = segment_position() + p.first_key;

@@ -34,13 +34,13 @@ vec2 row_sums[THREAD_ROWS];  // the reference, and this thread's share of the su
 #define OUTPUT_QUAD(r, q) VEC4(partial_values, (first_partial + OWN_ROW(r)) * QUADS + OWN_QUAD(q))
 
 // Keys past the end repeat the last one, so that unused slots are never read. Their weights are 0.
-void stage_octet(const bool side, uint tile_start, uint key, uint octet, uint at) {
-    const uint token = cached_token(side, tile_start) + min(key, end_key - 1 - tile_start);
-    const Octet value = load_octet(side, token, kv_head, octet);
+void stage_octet(const bool side, uint first_token, uint key, uint keys, uint octet, uint at) {
+    const Octet value = load_octet(side, first_token + min(key, keys - 1), kv_head, octet);
     UNROLLED(i, 2) room[at + i] = value[i];
 }
 
 void score(uint tile_start) {
+    const uint first_token = first_token_of(KEY, tile_start);
     UNROLLED(r, THREAD_ROWS) scores[r] = vec4(0);
     [[dont_unroll]] for (uint first = 0; first < OCTETS; first += CHUNK) {
         barrier();
@@ -51,7 +51,7 @@ void score(uint tile_start) {
         }
         EACH_ITEM(item, TILE_KEYS * CHUNK) {
             const uint line = item / CHUNK, octet = item % CHUNK, key = line % LANES * 4 + line / LANES;
-            stage_octet(KEY, tile_start, key, first + octet, KEYS_AT + line * STRIDE + 2 * octet);
+            stage_octet(KEY, first_token, key, end_key - tile_start, first + octet, KEYS_AT + line * STRIDE + 2 * octet);
         }
         barrier();
         [[dont_unroll]] for (uint quad = 0; quad < 2 * CHUNK; ++quad) {
@@ -89,11 +89,12 @@ void softmax(uint tile_start) {
 }
 
 void add_values(uint tile_start) {
+    const uint first_token = first_token_of(VALUE, tile_start), keys = end_key - tile_start;
     [[dont_unroll]] for (uint first = 0; first < TILE_KEYS; first += VALUE_KEYS) {
         if (first > 0) barrier();
         uint item;
         EACH_ITEM(item, VALUE_KEYS * OCTETS) {
-            stage_octet(VALUE, tile_start, first + item / OCTETS, item % OCTETS, VALUES_AT + 2 * item);
+            stage_octet(VALUE, first_token, first + item / OCTETS, keys, item % OCTETS, VALUES_AT + 2 * item);
         }
         barrier();
         [[dont_unroll]] for (uint key = 0; key < VALUE_KEYS; key += 4) {
@@ -113,6 +114,7 @@ void main() {
         leave_empty();
         return;
     }
+    look_up_pages();
     UNROLLED(r, THREAD_ROWS) {
         row_sums[r] = resumed_sums(OWN_ROW(r));
         UNROLLED(q, THREAD_QUADS) outputs[r][q] = vec4(0);

@@ -157,6 +157,7 @@ void main() {
         return;
     }
     if (p.splits == 0) tiles[0] = queries_uvec4[0];  // never true: validation misreads a buffer that only matrices load
+    look_up_pages();
     load(KEY, first_key);
     load(VALUE, first_key);
     const bool working = WORKERS * SUBGROUP == THREADS || gl_SubgroupID < WORKERS;

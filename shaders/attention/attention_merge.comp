@@ -73,6 +73,7 @@ void main() {
         UNROLLED(i, BATCH) merge(batch_sums[i], batch[i]);
     }
     [[unroll]] for (uint apart = TEAMS / 2; apart > 0; apart /= 2) {
+        if (apart >= p.splits) continue;
         if (team >= apart && team < 2 * apart) {
             exchanged[THREAD] = merged;
             exchanged_sums[THREAD] = sums;

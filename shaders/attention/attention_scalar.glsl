@@ -67,8 +67,11 @@ void add_values(uint tile_start) {
     publish(row_numbers);
     if (THREAD >= KEY_LANES * OCTETS) return;
     const uint count = min(TILE_KEYS, end_key - tile_start);
+    const uint first_page = page_of(VALUE, tile_start);
     for (uint key = THREAD / OCTETS; key < count; key += KEY_LANES) {
-        const Octet v = load_octet(VALUE, cached_token(VALUE, tile_start + key), kv_head, THREAD % OCTETS);
+        // Only a window of the keys can start a tile in the middle of a page.
+        const uint page = EXPANDED == 0 ? first_page : page_of(VALUE, tile_start + key);
+        const Octet v = load_octet(VALUE, cached_token(VALUE, page, tile_start + key), kv_head, THREAD % OCTETS);
         UNROLLED(row, TILE_ROWS) outputs[row] += v * exchange[row * THREADS + key];
     }
 }

@@ -131,6 +131,7 @@ void main() {
     }
     if (p.splits == 0) tiles[0] = queries_uvec4[0];  // never true: validation misreads a buffer that only matrices load
     if (THREAD == 0) raised_at = ~0u;
+    look_up_pages();
     load(KEY, first_key);
     REPEAT_16(k, HELD, held[k] = load_queries(k);)
     REPEAT_4(i, STRIPS, REPEAT_4(j, ACROSS, outputs[i][j] = ZERO_SUMS;))

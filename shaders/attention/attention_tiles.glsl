@@ -9,9 +9,8 @@ uvec4 carried[2][ROUNDS];
 Channels carried_channels[2][CHANNEL_ROUNDS];
 
 // Keys past the end repeat the last one, so that unused places are never read. Their weights are 0.
-// A tile lies within one page, so one look at the table serves it.
 void load(const bool side, uint tile_start) {
-    const uint first = min(tile_start, end_key - 1), first_token = cached_token(side, first);
+    const uint first = min(tile_start, end_key - 1), first_token = first_token_of(side, tile_start);
     UNROLLED(round, ROUNDS) {
         const uint item = round * THREADS + THREAD, token = first_token + min(item / OCTETS, end_key - 1 - first);
         carried[uint(side)][round] = load_packed(side, token, kv_head, item % OCTETS);

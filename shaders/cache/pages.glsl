@@ -10,8 +10,15 @@ uint segment_position() {
     return p.segment_start + (p.segment_start < offset ? p.pool_tokens : 0) - offset;
 }
 
-uint place_in_segment(uint position) {
-    if (p.pool_tokens == 0) return STEP(slot) * p.segment_tokens + position - p.segment_start;
-    const uint page = UINT(step_state, STEP(table_start) + (position >> p.page_shift));
+uint page_in(uint table_start, uint position) { return UINT(step_state, table_start + (position >> p.page_shift)); }
+
+uint place_in_page(uint page, uint position) {
     return (page << p.page_shift) + (position & (1u << p.page_shift) - 1) - p.segment_start;
+}
+
+uint place_in_ring(uint slot, uint position) { return slot * p.segment_tokens + position - p.segment_start; }
+
+uint place_in_segment(uint position) {
+    if (p.pool_tokens == 0) return place_in_ring(STEP(slot), position);
+    return place_in_page(page_in(STEP(table_start), position), position);
 }

@@ -8,6 +8,7 @@
 // dot products then replace the decoding of four weights, and round 256 times less than 8-bit activations would.
 //
 // With ROUTED, each choice of an expert is one step along the grid's second axis, and one row of y.
+// With PIECES too, a token chooses every expert in turn, and has a piece of x for each.
 // Tiers: baseline subgroup
 
 #include "../include/common.glsl"
@@ -17,7 +18,12 @@
 #include "linear.glsl"
 #include "../include/workgroup_sum.glsl"
 
-layout(push_constant) uniform Parameters { PRODUCT_PARAMETERS; float epsilon; uint choices_for_each_x; } p;
+layout(push_constant) uniform Parameters {
+    PRODUCT_PARAMETERS;
+    float epsilon;
+    uint choices;            // for each row of x
+    uint x_start, x_stride;  // of the pieces, in octets
+} p;
 
 #include "../weights/read.glsl"
 
@@ -27,6 +33,7 @@ layout(constant_id = 15) const uint RUN = 1;    // divides UNITS and 8
 layout(constant_id = 16) const uint CHUNK = 8;  // units; a multiple of LANES * RUN
 layout(constant_id = 17) const bool NORM = false;
 layout(constant_id = 18) const bool INTEGER = false;
+layout(constant_id = 24) const bool PIECES = false;
 
 INPUT(5, x);
 INPUT(6, norm);
@@ -48,7 +55,7 @@ shared float lane_sums[2][TOKENS * FACTORS * THREADS / SHUFFLED];
 shared float inverse_rms[TOKENS];
 
 float squares[TOKENS];
-uint x_row = 0, y_start = 0;
+uint x_start = 0, y_start = 0;
 
 void stage_octet(uint token, uint unit, uint octet, Octet value) {
 #if TIER >= TIER_SUBGROUP
@@ -83,7 +90,7 @@ void stage_octet(uint token, uint unit, uint octet, Octet value) {
 void stage_round(uint token, uint first_unit, uint round) {
     const uint octets = 4 * min(CHUNK, UNITS - first_unit);
     const uint wanted = round * THREADS + THREAD, i = min(wanted, octets - 4 + THREAD % 4);
-    Octet value = OCTET(x, ((x_row + token) * UNITS + first_unit) * 4 + i);
+    Octet value = OCTET(x, x_start + (token * UNITS + first_unit) * 4 + i);
     if (NORM) {
         if (wanted < octets) squares[token] += squares_of(value);
         value = matrixCompMult(value, OCTET(norm, first_unit * 4 + i));
@@ -212,8 +219,8 @@ void multiply(const uint matrix, const uint type) {
 
 void main() {
     if (ROUTED) {
-        RETURN_UNLESS_BOUND(ROUTING(2 * GROUP.y));
-        x_row = GROUP.y / p.choices_for_each_x;
+        RETURN_UNLESS_BOUND(PIECES ? GROUP.y % p.choices : ROUTING(2 * GROUP.y));
+        x_start = PIECES ? p.x_start + GROUP.y * p.x_stride : GROUP.y / p.choices * UNITS * 4;
         y_start = GROUP.y * p.y_stride;
     }
     UNROLLED(token, TOKENS) squares[token] = 0.0;

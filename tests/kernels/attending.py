@@ -5,15 +5,17 @@ import numpy as np
 from tests.reference import ops
 from tests.support.bounds import assert_close
 from tests.support.variants import skip_where_emulated
-from vkbackend.kernels.attention import Attention, Rope, attention
+from vkbackend.kernels.attention import Attention, Latents, Rope, attention
 from vkbackend.kernels.cache import CacheFormat
+from vkbackend.kernels.heads import Heads
 from vkbackend.kernels.linear import Projection
+from vkbackend.kernels.rows import Norm
 from vkbackend.models.layers.rope import fixed_point_turns
 
 # What rounding allows: f32 throughout, f16 values or scales in the cache (a driver may round them toward zero),
 # and f16 queries and weights as well.
 FLOAT, HALF_CACHE, HALF = 1e-4, 1.5e-3, 3e-3
-_WRITERS = "attention_inputs", "attention_short", "cache_balance"
+_WRITERS = "attention_inputs", "latent_inputs", "attention_short", "latent_short", "cache_balance"
 
 
 class Layer:
@@ -30,13 +32,17 @@ class Layer:
         *,
         hybrid=False,
         rope=True,
+        latent=False,
         segment_tokens=None,
     ):
-        """A hybrid layer has head norms, a gate, and RoPE by halves on only 32 dimensions."""
+        """A hybrid layer has head norms, a gate, and RoPE by halves on only 32 dimensions.
+
+        A latent one has no RoPE here. Its values are its keys, of which the first 64 dimensions don't count.
+        """
         if size not in (64, 80) or (rig.variant == "coopmat2" and (types, size) != (("f16", "f16"), 64)):
             skip_where_emulated(rig.variant)
         self.rig, self.types, self.size, self.hybrid = rig, types, size, hybrid
-        format = CacheFormat(kv_heads, size, types).for_batches(64)
+        format = CacheFormat(kv_heads, size, types, latent=latent).for_batches(64)
         most = segment_tokens or format.segment_tokens(rig.target.limits, rig.target.limits.max_block)
         self.cache = rig.cache(format, tokens, most)
         self.segment_tokens = self.cache.segments[0].tokens
@@ -51,6 +57,7 @@ class Layer:
             k_block, v_block = ops.cache_rotations(size, *types)
             self.k = self._turned(_clear_of_ties(self._turned(self.k), types[0], k_block), backwards=True)
             self.v = _clear_of_ties(self.v, types[1], v_block)
+        self.v, self._first_value = (self.k, 64) if latent else (self.v, 0)
         self.routes = set()
 
     def step(self, position, count, *, write_only=False):
@@ -61,7 +68,8 @@ class Layer:
         parts = [part.reshape(count, -1) for part in (q, self.k[span], self.v[span])]
         *columns, width = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
         projected = rig.tensor(np.hstack(parts), g.temporary(g.shape.rows, width))
-        y = attention(g, Projection(projected, tuple(columns)), self._layer)
+        inputs = self._latents(span) if self._first_value else Projection(projected, tuple(columns))
+        y = attention(g, inputs, self._layer)
         if write_only:
             g.dispatches = [dispatch for dispatch in g.dispatches if dispatch.label in _WRITERS]
         else:
@@ -86,8 +94,20 @@ class Layer:
         ours = self.step(position, count)
         in_halves = ours.dtype == np.float16 or any("MATRIX_M" in dict(d.pipeline.constants) for d in self.g.dispatches)
         bound = HALF if in_halves else FLOAT if self.types == ("f32", "f32") else HALF_CACHE
-        assert_close(ours, self.expected(position, count), bound)
+        assert_close(ours[..., self._first_value :], self.expected(position, count)[..., self._first_value :], bound)
         return ours
+
+    def _latents(self, span):
+        """With such an epsilon, the key's norm changes nothing."""
+
+        def heads(values):
+            tensor = self.rig.tensor(
+                values.reshape(len(values), -1), self.g.temporary(self.g.shape.rows, values[0].size)
+            )
+            return Heads.of(tensor, *values.shape[1:])
+
+        q, norm = self.q[span], Norm(self.rig.tensor(np.full(self.size - 64, 1e6)), 1e12)
+        return Latents(heads(q[..., :64]), heads(q[..., 64:]), heads(np.roll(self.k[span], -64, axis=-1)), norm)
 
     def _turned(self, heads, *, backwards=False):
         positions = np.arange(len(heads)) * (-1 if backwards else 1)

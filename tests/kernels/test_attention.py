@@ -81,6 +81,18 @@ def test_a_short_cache_takes_one_dispatch(make_rig, hybrid):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("size", [256, 576])
+def test_a_few_latents_take_one_dispatch(make_rig, size):
+    layer = Layer(make_rig("subgroup"), 300, heads=3, kv_heads=1, size=size, rope=False, latent=True)
+    for position in (0, 1, 2):
+        layer.check(position, 1)
+    layer.write(300, batch=16)
+    for position in (63, 64, 128, 255):
+        layer.check(position, 1)
+        assert [dispatch.label for dispatch in layer.g.dispatches] == ["latent_short"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_gated_heads_with_norms_and_partial_rope(make_rig, variant):
     layer = Layer(make_rig(variant), 70, heads=8, size=256, hybrid=True)

@@ -11,6 +11,7 @@ from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.attention_route import WINDOW_MULTIPLE, Route, choose_route, choose_splits
 from vkbackend.kernels.builder import Builder, make_pipeline, specialized, suits
 from vkbackend.kernels.cache import RECORD_TOKENS, LayerCache, Segment, balance_tiles, expand, is_quantized
+from vkbackend.kernels.heads import Heads
 from vkbackend.kernels.linear import Projection
 from vkbackend.kernels.rows import Norm
 from vkbackend.kernels.step_shape import SpanGroup, StepShape
@@ -19,6 +20,7 @@ from vkbackend.kernels.target import DECODE_ROWS, ceil_div, floor_power_of_two, 
 SHORT_ROWS = 4
 """Up to this many rows, a step with a short cache takes another kernel than one with a long cache."""
 _SHORT_VALUES_PER_CORE = 131072
+_SHORT_LATENTS = 256
 _SHORT_REGISTERS = 64
 
 
@@ -82,6 +84,18 @@ class Attention(NamedTuple):
         }
 
 
+class Latents(NamedTuple):
+    """Latent attention's inputs, which come from three products."""
+
+    rotary: Heads
+    """Of the queries."""
+    absorbed: Heads
+    """The rest of each query, as a latent."""
+    key: Heads
+    """The latent before its norm, and then the rotary part."""
+    norm: Norm
+
+
 class _Reading(NamedTuple):
     """A range of a segment's keys, counted from its start, and what reads them."""
 
@@ -93,10 +107,11 @@ class _Reading(NamedTuple):
     """Where the keys, and the values, have been expanded to."""
 
 
-def attention(g: Builder, qkv: Projection, layer: Attention, groups: Sequence[SpanGroup] = ()) -> Tensor:
+def attention(g: Builder, qkv: Projection | Latents, layer: Attention, groups: Sequence[SpanGroup] = ()) -> Tensor:
     """By default for all the step's groups of spans."""
     format = layer.cache.format
-    y = g.operand(qkv.tensor.rows, layer.heads * (format.head_size - layer.padding))
+    projected = qkv if isinstance(qkv, Projection) else Projection(qkv.rotary.tensor, (0,))
+    y = g.operand(projected.tensor.rows, layer.heads * (format.head_size - layer.padding))
     depth = min(g.shape.depth, format.ring) if format.sliding else g.shape.depth
     for group in groups or g.shape.groups:
         if pipeline := _for_a_short_cache(g, group, layer, y):
@@ -115,7 +130,7 @@ def attention(g: Builder, qkv: Projection, layer: Attention, groups: Sequence[Sp
         splits, least_keys = choose_splits(g.target, route, group, depth)
         queries = write_inputs(g, group, qkv, layer)
         partials = _attend(g, group, queries, layer, route, splits, least_keys)
-        _merge(g, group, partials | {"projected": qkv.tensor, "y": y}, qkv, layer, route, splits)
+        _merge(g, group, partials | {"projected": projected.tensor, "y": y}, projected, layer, route, splits)
         g.kv_splits = splits
         taken = {
             "direct": not route.window,
@@ -127,7 +142,9 @@ def attention(g: Builder, qkv: Projection, layer: Attention, groups: Sequence[Sp
     return y
 
 
-def write_inputs(g: Builder, group: SpanGroup, qkv: Projection, layer: Attention, *, balance: bool = True) -> Tensor:
+def write_inputs(
+    g: Builder, group: SpanGroup, qkv: Projection | Latents, layer: Attention, *, balance: bool = True
+) -> Tensor:
     """Puts these spans' keys and values in the cache, and returns their queries."""
     cache, format = layer.cache, layer.cache.format
     route = choose_route(g.target, format, layer.group_heads, group)
@@ -136,10 +153,10 @@ def write_inputs(g: Builder, group: SpanGroup, qkv: Projection, layer: Attention
     threads, octets = g.target.threads(128), format.head_size // 8
     pipeline = make_pipeline(
         g.target,
-        "attention_inputs",
+        "latent_inputs" if format.latent else "attention_inputs",
         threads,
         **(format.expanded if cache.exact else format).constants(),
-        **layer.input_constants(g.shape),
+        **layer.input_constants(g.shape) | ({"HEAD_NORM": True} if format.latent else {}),
         HALF_QUERIES=route.on_matrix_cores,
         K_ROTATION=format.rotations[0],
         V_ROTATION=format.rotations[1],
@@ -155,27 +172,34 @@ def write_inputs(g: Builder, group: SpanGroup, qkv: Projection, layer: Attention
             (ceil_div(heads, threads // octets), group.rows),
             tensors | {"keys": segment.keys, "values": segment.values},
             parameters | segment.parameters() | {"query_rows": 0 if index else route.query_rows},
-            bytes=0 if index else qkv.tensor.size + queries.size,
+            bytes=0 if index else tensors["projected"].size + queries.size,
         )
     if cache.exact and balance and not layer.only_queries:
         balance_tiles(g, group, cache)
     return queries
 
 
-def _projected(group: SpanGroup, qkv: Projection, layer: Attention) -> tuple[dict[str, Any], dict[str, Any]]:
+def _projected(group: SpanGroup, qkv: Projection | Latents, layer: Attention) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors and parameters of a kernel that reads projected heads."""
     norms, size = layer.head_norms, layer.cache.format.head_size
-    tensors = {"projected": qkv.tensor, "turns": layer.rope.turns}
-    if norms:
-        tensors |= {"query_norm": norms[0].weight, "key_norm": norms[1].weight}
-    return tensors, {
-        **group.parameters(),
-        "stride": qkv.tensor.width // 8,
-        "columns": tuple(column // 8 for column in qkv.columns),
-        "query_stride": size // 8 * (2 if layer.gated else 1),
+    parameters: dict[str, Any] = group.parameters() | {
         "query_scale": math.log2(math.e) * (layer.scale or (size - layer.padding) ** -0.5),
         "temperature": layer.rope.temperature,
         "rope_magnitude": layer.rope.magnitude,
+    }
+    if isinstance(qkv, Latents):
+        tensors = {"projected": qkv.rotary.tensor, "absorbed": qkv.absorbed.tensor, "new_keys": qkv.key.tensor}
+        return tensors | {"key_norm": qkv.norm.weight, "turns": layer.rope.turns}, parameters | {
+            "rotary_place": qkv.rotary.octets,
+            "absorbed_strides": qkv.absorbed.octets[1:],
+            "key_place": qkv.key.octets[:2],
+            "epsilon": qkv.norm.epsilon,
+        }
+    weights = {"query_norm": norms[0].weight, "key_norm": norms[1].weight} if norms else {}
+    return {"projected": qkv.tensor, "turns": layer.rope.turns} | weights, parameters | {
+        "stride": qkv.tensor.width // 8,
+        "columns": tuple(column // 8 for column in qkv.columns),
+        "query_stride": size // 8 * (2 if layer.gated else 1),
         "epsilon": norms[0].epsilon if norms else 0.0,
     }
 
@@ -183,12 +207,14 @@ def _projected(group: SpanGroup, qkv: Projection, layer: Attention) -> tuple[dic
 def _for_a_short_cache(g: Builder, group: SpanGroup, layer: Attention, y: Tensor) -> Pipeline | None:
     """Returns the kernel that does everything in one dispatch, if it serves. See attention_short.comp."""
     target, format, octets = g.target, layer.cache.format, layer.cache.format.head_size // 8
-    if format.types != ("f16", "f16") or not target.flash_attention or target.kv_splits or target.subgroup % octets:
+    if format.types != ("f16", "f16") or not target.flash_attention or target.kv_splits:
         return None
-    if format.latent or group.ragged or g.shape.image or group.rows > SHORT_ROWS:
+    if target.subgroup % (8 if format.latent else octets) or group.ragged or g.shape.image or group.rows > SHORT_ROWS:
         return None
     if len(reached := layer.cache.reached(g.shape)) > 1:
         return None
+    if format.latent:
+        return _for_a_few_latents(g, group, layer, y) if reached[0][1] <= _SHORT_LATENTS else None
     values = min(reached[0][1], format.sliding or g.shape.depth) * format.head_size
     if ceil_div(group.rows * layer.heads, target.capabilities.cores) * values > _SHORT_VALUES_PER_CORE:
         return None
@@ -200,6 +226,19 @@ def _for_a_short_cache(g: Builder, group: SpanGroup, layer: Attention, y: Tensor
         if threads > 2 * group.span_rows * octets and suits(target, pipeline, _SHORT_REGISTERS):
             return pipeline
     return None
+
+
+def _for_a_few_latents(g: Builder, group: SpanGroup, layer: Attention, y: Tensor) -> Pipeline | None:
+    """See latent_short.comp."""
+    target, format, threads = g.target, layer.cache.format, g.target.threads(512)
+    if group.span_rows > 1 or threads < format.head_size // 4 or layer.rope.halves:
+        return None
+    names = "GROUP_HEADS", "ROPE_PAIRS", "TEMPERATURE_SPAN"
+    constants = format.constants() | {name: layer.input_constants(g.shape)[name] for name in names}
+    pipeline = make_pipeline(
+        target, "latent_short", threads, **constants, MOST_KEYS=_SHORT_LATENTS, HALF_OUTPUT=y.item_bytes == 2
+    )
+    return pipeline if suits(target, pipeline, _SHORT_REGISTERS) else None
 
 
 def _attend(
@@ -215,8 +254,7 @@ def _attend(
     for reading in _readings(g, group, layer.cache, route):
         windows = reading.window[0], reading.window[-1]
         keys, values = windows[0] or reading.segment.keys, windows[1] or reading.segment.values
-        expanded = sum(1 << side for side, window in enumerate(windows) if window)
-        own = reading.segment.parameters() | {"expanded": expanded, "window_start": reading.keys.start}
+        own = reading.segment.parameters() | {"window_start": reading.keys.start}
         for piece in _pieces(reading.keys, route.split_keys * splits):
             for pipeline in reading.passes:
                 g.add(

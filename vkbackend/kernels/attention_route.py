@@ -18,6 +18,8 @@ WINDOW_MULTIPLE = 64
 # Below this, the launches for each window cost more than decoding the cache in place.
 _LEAST_USEFUL_WINDOW = 512
 _MOST_SPLITS = 1024
+# A key of a larger head costs as much as several.
+_USUAL_HEAD = 256
 _SHARED_ROUNDS, _DEEP_SPLIT_KEYS = 2, 1024
 _PARTIAL_BYTES = 128 << 20
 _SCORE_BYTES = 64 << 20
@@ -48,7 +50,7 @@ class Route(NamedTuple):
     def exact_passes(self) -> list[Pipeline]:
         """For the exact part of a kvarn4 cache."""
         halves = TENSOR_TYPES["F16"].id
-        return [specialized(each, K_TYPE=halves, V_TYPE=halves, PART=_EXACT) for each in self.passes]
+        return [specialized(each, K_TYPE=halves, V_TYPE=halves, PART=_EXACT, EXPANDED=0) for each in self.passes]
 
 
 def window_keys(target: Target, format: CacheFormat) -> int:
@@ -82,6 +84,7 @@ def _route(target: Target, format: CacheFormat, group_heads: int, group: SpanGro
     read, rows = format.expanded if window else format, group.span_rows * group_heads
     constants = read.constants() | {"GROUP_HEADS": group_heads, "SLIDING": format.sliding, "RING": format.ring or 1}
     constants["PART"] = _RECORDS if format.has_records else _WHOLE
+    constants["EXPANDED"] = sum(is_quantized(kind) << side for side, kind in enumerate(format.types)) if window else 0
     decoding = group.span_rows <= DECODE_ROWS
 
     pipeline = None
@@ -120,7 +123,8 @@ def choose_splits(target: Target, route: Route, group: SpanGroup, depth: int) ->
     elif target.kv_splits:
         return route.most_splits, 1
     else:
-        least_keys = max(route.tile_keys, target.tuning.decode_least_keys)
+        head_size = dict(route.passes[0].constants)["HEAD_SIZE"]
+        least_keys = max(route.tile_keys, target.tuning.decode_least_keys // ceil_div(head_size, _USUAL_HEAD))
     # Several sequences fill the cores between them, but one of them may be far deeper than the others.
     wanted = max(ceil_div(_SHARED_ROUNDS * route.most_splits, group.lanes), depth // _DEEP_SPLIT_KEYS)
     return max(1, min(route.most_splits, wanted, depth // least_keys)), least_keys

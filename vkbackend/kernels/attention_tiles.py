@@ -14,10 +14,14 @@ _SCALAR_THREADS = 128
 _MOST_HELD = 16
 # For addresses, and for decoding an octet.
 _SPARE_REGISTERS = 40
+# By head size: the subgroups, the strips of each, the keys of a tile, and the chunks of the queries in registers.
+_DIRECT_TILES = {64: (4, 2, 64, 2), 128: (4, 1, 64, 4), 256: (4, 1, 32, 5)}
 
 
 def on_matrix_cores(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Pipeline | None:
     """Returns None where no tile fits in shared memory."""
+    if target.fills_matrices and (pipeline := _direct(target, constants, rows, decoding)) and fits(target, pipeline):
+        return pipeline
     if target.converts_matrices and not constants.get("LATENT"):  # whose queries wouldn't fit in registers
         return _in_registers(target, constants, rows, decoding)
     candidates = [each for each in _staged(target, constants, rows, decoding) if fits(target, each[0])]
@@ -52,6 +56,23 @@ def _for_batches(target: Target, constants: dict[str, int], rows: int) -> Iterat
         threads = min(threads, tile_rows * lanes)
         registers = tile_rows * lanes // threads * (columns + 8) + columns + _SPARE_REGISTERS // 2
         yield make_pipeline(target, "attention_batch", threads, **constants, **tile, TILE_ROWS=tile_rows), registers
+
+
+def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Pipeline | None:
+    """See attention_direct.comp and attention_wide.comp in shaders/attention."""
+    head_size, latent = constants["HEAD_SIZE"], constants.get("LATENT")
+    if head_size == (576 if latent else 512) and not constants["PART"]:
+        tile = {"TILE_ROWS": 16 if rows <= 16 else 32, "TILE_KEYS": 32}
+        return make_pipeline(target, "attention_wide", 8 * target.subgroup, **constants, **tile)
+    if decoding or latent or head_size not in _DIRECT_TILES or not _reads_halves(constants):
+        return None
+    subgroups, strips, keys, held = _DIRECT_TILES[head_size]
+    tile = {"TILE_ROWS": 16 * strips * subgroups, "TILE_KEYS": keys, "HELD": held}
+    return make_pipeline(target, "attention_direct", subgroups * target.subgroup, **constants, **tile)
+
+
+def _reads_halves(constants: dict[str, int]) -> bool:
+    return {constants["K_TYPE"], constants["V_TYPE"]} == {TENSOR_TYPES["F16"].id}
 
 
 def _in_registers(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Pipeline | None:
@@ -91,7 +112,7 @@ def _staged(target: Target, constants: dict[str, int], rows: int, decoding: bool
     if target.capabilities.kind == "cpu":  # it emulates each matrix, and takes long to compile many
         most_keys = 16
     # A quantized octet comes in two loads, and is decoded beside the others.
-    octet_registers = 4 if {constants["K_TYPE"], constants["V_TYPE"]} == {TENSOR_TYPES["F16"].id} else 10
+    octet_registers = 4 if _reads_halves(constants) else 10
     if constants.get("LATENT"):  # no values are decoded beside the keys
         octet_registers = min(octet_registers, 8)
     for strips, keys in product(

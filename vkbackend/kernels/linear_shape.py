@@ -13,8 +13,8 @@ from vkbackend.kernels.weights import UNIT, Part
 class Routing(NamedTuple):
     """For parts that hold experts."""
 
-    table: Tensor
-    """The choices for a few tokens; for a batch, the tiles and slots that they are grouped in."""
+    table: Tensor | None
+    """The choices for a few tokens; for a batch, their tiles and slots. With none, each token takes every expert."""
     expert_rows: int
     output_rows: int
     """Half of `expert_rows` where an expert holds both of a gated pair."""

@@ -45,8 +45,17 @@ class _Layout(NamedTuple):
     groups: tuple[int, ...]
 
 
-def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None) -> None:
-    target, units = g.target, x.width // UNIT
+class Pieces(NamedTuple):
+    """Where each expert of each token has an input of its own in x, in values."""
+
+    start: int
+    stride: int
+    size: int
+
+
+def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None, pieces: Pieces | None = None) -> None:
+    inputs = x._replace(width=pieces.size) if pieces else x
+    target, units = g.target, inputs.width // UNIT
     floats = product.has_floats
     integer = target.tier >= Tier.SUBGROUP and target.capabilities.fast_integer_dot and not floats
     # Each choice of an expert is a product of its own, for one token.
@@ -65,14 +74,17 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     layout = _best_layout(target, work)
 
     tiles = {"TOKENS": tokens, "LANES": layout.lanes, "RUN": work.run, "CHUNK": layout.chunk}
-    constants = product.constants(x.width) | tiles | {"NORM": bool(norm), "INTEGER": integer}
+    constants = product.constants(inputs.width) | tiles | {"NORM": bool(norm), "INTEGER": integer}
+    parameters = {"epsilon": norm.epsilon if norm else 0.0, "choices": y.rows // x.rows}
+    if pieces:
+        constants["PIECES"] = True
+        parameters |= {"x_start": pieces.start // 8, "x_stride": pieces.stride // 8}
     g.add(
         make_pipeline(target, "matvec", layout.threads, **constants),
         (sum(layout.groups), choices),
         product.tensors() | {"x": x, "y": y, "norm": norm.weight if norm else None},
-        product.parameters(y, layout.groups)
-        | {"epsilon": norm.epsilon if norm else 0.0, "choices_for_each_x": y.rows // x.rows},
-        **product.work(x),
+        product.parameters(y, layout.groups) | parameters,
+        **product.work(inputs),
     )
 
 

@@ -2,11 +2,11 @@
 
 from vkbackend.errors import Error
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.attention import Attention, Rope, attention
+from vkbackend.kernels.attention import Attention, Latents, Rope, attention
 from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.cache import KVARN
-from vkbackend.kernels.heads import Heads, as_rows, move_heads, project_heads
-from vkbackend.kernels.linear import Projection, add_linear, project
+from vkbackend.kernels.heads import Heads, as_rows, project_heads
+from vkbackend.kernels.linear import add_linear, normalised_once, project
 from vkbackend.models.inventory import Inventory
 from vkbackend.models.layers.blocks import Attending
 
@@ -29,16 +29,13 @@ class LatentAttention(Attending):
             raise Error(f"{KVARN} keeps keys and values apart, and this model has only latents; use -ctk q4_0")
 
         self.attn_norm = store.norm(f"{block}.attn_norm.weight", width)
+        self.attn_q_b = None
         if rank := numbers.count("attention.q_lora_rank", 0, least=0):
-            self.queries = [
-                (self.attn_norm, store.matrix(f"{block}.attn_q_a.weight", rank, width)),
-                (
-                    store.norm(f"{block}.attn_q_a_norm.weight", rank),
-                    store.matrix(f"{block}.attn_q_b.weight", heads * self._query_size, rank),
-                ),
-            ]
+            self.attn_q = store.matrix(f"{block}.attn_q_a.weight", rank, width)
+            self.attn_q_a_norm = store.norm(f"{block}.attn_q_a_norm.weight", rank)
+            self.attn_q_b = store.matrix(f"{block}.attn_q_b.weight", heads * self._query_size, rank)
         else:
-            self.queries = [(self.attn_norm, store.matrix(f"{block}.attn_q.weight", heads * self._query_size, width))]
+            self.attn_q = store.matrix(f"{block}.attn_q.weight", heads * self._query_size, width)
         self.attn_kv_a = store.matrix(f"{block}.attn_kv_a_mqa.weight", size, width)
         self.latent_norm = store.norm(f"{block}.attn_kv_a_norm.weight", self._latent)
         self.attn_k_b = store.matrix(f"{block}.attn_k_b.weight", heads, self._latent, self._query_size - self._rotary)
@@ -49,19 +46,18 @@ class LatentAttention(Attending):
 
     def __call__(self, g: Builder, x: Tensor) -> None:
         count, latent, rotary = self.heads.heads, self._latent, self._rotary
-        size, plain, queries = rotary + latent, self._query_size - rotary, x
-        key = Heads.of(project(g, x, self.attn_kv_a, norm=self.attn_norm).tensor, 1, size)
-        for norm, matrix in self.queries:
-            queries = project(g, queries, matrix, norm=norm).tensor
+        size, plain = rotary + latent, self._query_size - rotary
+        if x.rows == 1:  # a lone row's first columns are a tensor, so one product serves both
+            both, (_, column) = project(g, x, self.attn_q, self.attn_kv_a, norm=self.attn_norm)
+            queries, key = both._replace(width=column), Heads.of(both, 1, size).piece(column, size)
+        else:
+            normed, norm = normalised_once(g, x, self.attn_norm)
+            key = Heads.of(project(g, normed, self.attn_kv_a, norm=norm).tensor, 1, size)
+            queries = project(g, normed, self.attn_q, norm=norm).tensor
+        if self.attn_q_b:
+            queries = project(g, queries, self.attn_q_b, norm=self.attn_q_a_norm).tensor
         query = Heads.of(queries, count, self._query_size)
         absorbed = project_heads(g, query.piece(0, plain), self.attn_k_b)
-
-        joined = g.temporary(x.rows, (count + 1) * size)
-        new_query, new_key = Heads.of(joined, count, size), Heads.of(joined, 1, size).piece(count * size, size)
-        move_heads(g, query.piece(plain, rotary), new_query.piece(0, rotary))
-        move_heads(g, absorbed, new_query.piece(rotary, latent))
-        move_heads(g, key.piece(latent, rotary), new_key.piece(0, rotary))
-        move_heads(g, key.piece(0, latent), new_key.piece(rotary, latent), self.latent_norm)
-
-        found = Heads.of(attention(g, Projection(joined, (0, new_key.start, new_key.start)), self.heads), count, size)
+        inputs = Latents(query.piece(plain, rotary), absorbed, key, self.latent_norm)
+        found = Heads.of(attention(g, inputs, self.heads), count, size)
         add_linear(g, x, as_rows(g, project_heads(g, found.piece(rotary, latent), self.attn_v_b)), self.attn_output)
