@@ -6,6 +6,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
+from vkbackend.device.capabilities import Tier
 from vkbackend.device.kompute import BorrowedManager
 from vkbackend.diagnostics import reference
 from vkbackend.diagnostics.reference import Floats
@@ -41,6 +42,8 @@ class _Family(NamedTuple):
 def check(target: Target, manager: BorrowedManager | None = None) -> Verdict:
     bench, rng = Workbench(target, manager=manager), np.random.default_rng(0)
     families = [make(bench, rng) for make in (_products, _swiglu, _attention, _delta_net)]
+    if target.fills_matrices and target.tier == Tier.COOPMAT:  # an f16 cache then has a kernel of its own
+        families.append(_attention(bench, rng, "f16"))
     inputs = [bench.shared(max(_STEPS), family.inputs.shape[1]) for family in families]
     graphs = {rows: bench.builder(StepShape(rows, _DEPTH)) for rows in _STEPS}
     outputs = {
@@ -111,10 +114,10 @@ def _swiglu(bench: Workbench, rng: np.random.Generator) -> _Family:
     return _Family(x, lambda g, rows: swiglu(g, rows, gate, up, norm=norm), {"SwiGLU": answer})
 
 
-def _attention(bench: Workbench, rng: np.random.Generator) -> _Family:
+def _attention(bench: Workbench, rng: np.random.Generator, value_type: str = "q8_0") -> _Family:
     """The answer leaves out the cache's rounding, which is well within the tolerance."""
     heads, size = 4, 64
-    layer = bench.attention(heads, CacheFormat(1, size, ("f16", "q8_0")), _DEPTH)
+    layer = bench.attention(heads, CacheFormat(1, size, ("f16", value_type)), _DEPTH)
     qkv, columns = _normal(rng, _TOKENS, (heads + 2) * size), (0, heads * size, (heads + 1) * size)
     q, k, v = np.split(qkv.reshape(_TOKENS, -1, size), [heads, heads + 1], axis=1)
     answer = reference.attention(q, k, v, 0, size**-0.5).reshape(_TOKENS, -1)
