@@ -127,6 +127,8 @@ def attention(g: Builder, qkv: Projection | Latents, layer: Attention, groups: S
         route = choose_route(g.target, format, layer.group_heads, group)
         if layer.sight is Sight.TWO_WAY or (layer.sight is Sight.IMAGES and g.shape.image):
             route = route._replace(passes=tuple(specialized(each, TWO_WAY=True) for each in route.passes))
+        if layer.cache.in_order:  # it is read as a window is
+            route = route._replace(passes=tuple(specialized(each, EXPANDED=0b11) for each in route.passes))
         splits, least_keys = choose_splits(g.target, route, group, depth)
         queries = write_inputs(g, group, qkv, layer)
         partials = _attend(g, group, queries, layer, route, splits, least_keys)

@@ -190,6 +190,11 @@ class LayerCache(NamedTuple):
         return [side for segment in (*self.segments, self.exact) if segment for side in segment.sides]
 
     @property
+    def in_order(self) -> bool:
+        """Whether it has one sequence's tokens with no pages and no ring, as an image encoder's has."""
+        return not (self.format.sliding or self.segments[0].pool)
+
+    @property
     def rings(self) -> list[Segment]:
         """Those that later tokens overwrite."""
         return [self.exact] if self.exact else self.segments if self.format.sliding else []
