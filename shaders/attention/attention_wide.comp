@@ -193,8 +193,8 @@ void main() {
         if (!LATENT) load(VALUE, tile_start);
         if (ROTARY_OCTETS > 0) score_rotary_keys();
         score();
-        load(KEY, tile_start + TILE_KEYS);
         barrier();
+        load(KEY, tile_start + TILE_KEYS);
         if (STRIPS == 2 || SUMMED_ROW < TILE_ROWS) softmax(tile_start);
         barrier();
         add_values();

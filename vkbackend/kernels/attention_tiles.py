@@ -15,7 +15,7 @@ _MOST_HELD = 16
 # For addresses, and for decoding an octet.
 _SPARE_REGISTERS = 40
 # By head size: the subgroups, the strips of each, the keys of a tile, and the chunks of the queries in registers.
-_DIRECT_TILES = {64: (4, 2, 64, 2), 128: (4, 1, 64, 4), 256: (4, 1, 32, 5)}
+_DIRECT_TILES = {64: (4, 2, 64, 0), 128: (4, 2, 32, 0), 256: (8, 1, 32, 6)}
 
 
 def on_matrix_cores(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Pipeline | None:
@@ -93,9 +93,10 @@ def _in_registers(target: Target, constants: dict[str, int], rows: int, decoding
     subgroups = threads // target.subgroup
     slices = gcd(head_size // 16, subgroups, ceil_power_of_two(ceil_div(head_size, columns)))
     strips = min(subgroups // slices, ceil_div(rows, m))
+    kernel = "attention_coop_halves" if decoding and _reads_halves(constants) else "attention_coop"
     while strips:
         tile = {"TILE_ROWS": strips * m, "TILE_KEYS": keys, "SLICES": slices}
-        if fits(target, pipeline := make_pipeline(target, "attention_coop", threads, **constants, **tile)):
+        if fits(target, pipeline := make_pipeline(target, kernel, threads, **constants, **tile)):
             return pipeline
         keys, strips = (keys // 2, strips) if keys > max(k, 16) else (keys, strips // 2)
     return None
