@@ -26,6 +26,14 @@ const uint TABLE = MATRIX_M * MATRIX_N / 4;
 // The tokens, then the rows. At the end, each subgroup has a table here for one matrix of sums.
 shared uvec4 tile[GREATER(PAGES * PAGE, THREADS / SUBGROUP * TABLE)];
 
+// The rarer types take too many registers to decode beside the products. A round stages those at its start instead.
+#ifdef ALL_TYPES
+const bool RARE = true;
+#else
+const bool RARE = false;
+#endif
+const bool DECODES_EARLY = !FRUGAL && !RARE;
+
 uvec4 carried_x[X_ROUNDS], halves[WEIGHT_ROUNDS][4];
 uint gathered_rows[X_ROUNDS];
 
@@ -53,15 +61,15 @@ void stage_octet(const Item item, uint page, const uint octet, uvec4 value) {
 void stage_unit(const uint type, const Packed packed, const Decoded decoded, const Item item, uint page) {
     UNROLLED(octet, 4) {
         halves[item.round][octet] = unit_halves(type, packed, decoded, octet);
-        if (FRUGAL) stage_octet(item, page, octet, halves[item.round][octet]);
+        if (!DECODES_EARLY) stage_octet(item, page, octet, halves[item.round][octet]);
     }
 }
 
 // Where there are registers for it, weights are decoded before the barrier, in the shadow of the last products.
 void stage(uint unit, uint page) {
-    if (!FRUGAL) stage_weights(unit, page);
+    if (DECODES_EARLY) stage_weights(unit, page);
     if (PAGES == 1) barrier();
-    if (FRUGAL) stage_weights(unit, page);
+    if (!DECODES_EARLY) stage_weights(unit, page);
     else EACH_ROUND(UNROLLED(octet, 4) stage_octet(item, page, octet, halves[round][octet]))
     UNROLLED(round, X_ROUNDS) {
         const uvec2 item = x_item(round);
@@ -103,13 +111,14 @@ void main() {
         if (CLAMPED && IN_RANGE(i, j / 2)) {
             coopMatLoad(sums[i][j], w2_uvec4, BIAS_AT(j % 2, first_row + own_column + j / 2 * MATRIX_N) / 4, 0, BY_ROW);
         }))
-    stage(first_unit, 0);
+    if (!RARE) stage(first_unit, 0);
 
     uint page = 0;
     [[dont_unroll]] for (uint unit = first_unit; unit < end_unit; unit += TILE_UNITS) {
         forget_addresses(unit);
-        // Past the end, the last slice is staged again: cheaper than a branch in the loop.
+        // Past the end, the last slice is loaded again: cheaper than a branch in the loop.
         const uint next = min(unit + TILE_UNITS, end_unit - TILE_UNITS);
+        if (RARE) stage(unit, page);
         load(next);
         barrier();
 
@@ -124,7 +133,7 @@ void main() {
                 REPEAT_4(i, DOWN, sums[i][j] = coopMatMulAdd(tokens[i], weights, sums[i][j]);))
         }
         page = (PAGES - 1) * PAGE - page;
-        stage(next, page);
+        if (!RARE) stage(next, page);
     }
 
     if (GATED) {

@@ -8,8 +8,7 @@ from vkbackend.kernels.target import Target, ceil_div, floor_power_of_two
 from vkbackend.kernels.weights import UNIT
 
 MOST_TOKENS = 16
-_MOST_STRIPS = {8: 1, 16: 2}
-_LEAST_GROUPS = 2
+_LEAST_SHARE_OF_CORES = 0.9
 # For addresses, and for decoding a unit.
 _SPARE_REGISTERS = 32
 
@@ -37,11 +36,10 @@ def matmul_small(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
 
 
 def _direct_rows(target: Target, product: Product, tokens: int) -> int:
-    """More rows share the loads of the tokens, as long as enough workgroups are left to fill the cores."""
-    strip, most = 8 if product.gated else 16, _MOST_STRIPS[align_up(tokens, 8)]
-    return strip * min(
-        most, floor_power_of_two(sum(product.output_rows) // (strip * _LEAST_GROUPS * target.capabilities.cores))
-    )
+    """Two strips of rows share the loads of many tokens, if enough workgroups are left to fill the cores."""
+    strip = 8 if product.gated else 16
+    fills = sum(product.output_rows) >= 2 * strip * _LEAST_SHARE_OF_CORES * target.capabilities.cores
+    return 2 * strip if tokens > 8 and fills else strip
 
 
 def _staged_registers(target: Target, product: Product, tokens: int, rows: int) -> int:
