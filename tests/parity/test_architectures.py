@@ -27,7 +27,7 @@ CASES = {name: (f"{name}-tiny", {}) for name in ARCHITECTURES} | {
     "gemma4-keys-as-values": ("gemma4-tiny", {"keys_as_values": 1, "per_layer_width": 0, "shared_kv_layers": 0}),
     "gemma4moe": ("gemma4moe-tiny", {}),
     "qwen3next-interleaved": ("qwen3next-tiny", {"interleaved": 1}),
-    "deepseek2-yarn": ("deepseek2-tiny", {"yarn_original": 512}),
+    "deepseek2-yarn": ("deepseek2-tiny", {"yarn_original": 512, "sharpness": 1}),  # YaRN doubles its scores
     "gemma3-27b": ("gemma3-27b-tiny", {}),
 }
 ON_KOMPUTE = ("llama", "qwen35moe")
@@ -64,7 +64,8 @@ def test_under_lowered_limits(name, variant):
     if (name, variant) not in (("gemma4", "baseline"), ("qwen3moe", "baseline"), ("qwen3moe", "kompute")):
         skip_on_software()
     recurs = SHAPES[f"{name}-tiny"].hybrid
-    binding = "512KiB" if recurs else "64KiB"  # a layer's recurrent state must fit
+    # A layer's recurrent state must fit, and so must one of gpt-oss's experts.
+    binding = "512KiB" if recurs else "128KiB" if name == "gpt-oss" else "64KiB"
     limits = f"maxBufferSize=1MiB,maxStorageBufferRange={binding}"
     with parity_engine(path, variant, limits=limits, block_size="32KiB", ubatch_size=8, ctx_size=len(IDS)) as engine:
         store = engine.plan.steps.store

@@ -93,7 +93,7 @@ def route(engine: Engine, file: GGUFFile, scales: Scales) -> None:
         rows = rows * (factors * lengths.mean() / lengths)[:, None]
         target[:] = rows.astype("<f4").tobytes()[start : start + len(target)]
 
-    only_routers = mock.Mock(matrices=routers, tables=[])
+    only_routers = mock.Mock(matrices=routers, tables=[], derived={})
     upload(mock.Mock(read_into=read_into), only_routers, engine.plan.steps, engine.runner.memory, None)
 
 

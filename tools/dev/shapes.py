@@ -175,7 +175,7 @@ _FIXTURES = {
     # Its queries grow several times within a short text.
     "mistral3-tiny": Shape("mistral3", 2, 256, 512, 4, 2, 64, 512, 1024, yarn_original=32),
     "deepseek2-tiny": replace(
-        Shape("deepseek2", 2, 256, 256, 4, 1, 160, 512, 32768, experts=8, experts_used=3),
+        Shape("deepseek2", 2, 256, 256, 4, 1, 160, 512, 32768, experts=8, experts_used=3, sharpness=2),
         dense_ffn=512,
         latent=256,
         query_rank=256,
