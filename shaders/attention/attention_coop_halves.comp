@@ -1,5 +1,5 @@
 #version 450
-// attention_coop.comp for decoding from an f16 cache, which alone is faster without index_macros.glsl, by 7%.
+// attention_coop.comp for decoding from an f16 cache, which is 7% faster without index_macros.glsl.
 
 #define INDEX_BY_CALLS
 #include "attention_coop.comp"

@@ -7,6 +7,7 @@
 // A rotary key is no part of the value: it makes a ninth part, of which a subgroup finds 8 keys of one strip.
 // Tiers: coopmat2
 
+#define INDEX_BY_CALLS
 #include "../include/common.glsl"
 #include "../include/coopmat.glsl"
 #include "attention.glsl"

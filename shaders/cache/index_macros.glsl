@@ -1,5 +1,5 @@
 // layout.glsl's sizes and indices again, as macros. Past some number of calls, NVIDIA's compiler optimises a kernel
-// another way, and attention without matrix cores is then six times slower.
+// another way, and attention without matrix cores is then six times slower. Time a kernel before moving it across.
 
 #define has_minima(type) (type == TYPE_Q4_1 || type == TYPE_Q5_1)
 #define has_fifth_bits(type) (type == TYPE_Q5_0 || type == TYPE_Q5_1)

@@ -64,7 +64,3 @@ uint scale_index(const uint type, uint token, uint head, uint octet) {
 uint fifth_bits_index(const uint type, uint token, uint head, uint octet) {
     return scale_index(type, token, KV_HEADS, 0) + head * (OCTETS / 4) + octet / 4;
 }
-
-#ifndef INDEX_BY_CALLS
-#include "index_macros.glsl"
-#endif

@@ -1,6 +1,9 @@
 // Load and decode octets of a segment: keys in binding 0, values in binding 1.
 
 #include "layout.glsl"
+#ifndef INDEX_BY_CALLS
+#include "index_macros.glsl"
+#endif
 
 INPUT(0, keys);
 INPUT(1, values);
