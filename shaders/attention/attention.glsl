@@ -34,7 +34,8 @@ layout(constant_id = 14) const uint SLIDING = 0;
 layout(constant_id = 15) const uint RING = 1;
 const uint WHOLE = 0, EXACT = 1, RECORDS = 2;
 layout(constant_id = 16) const uint PART = 0;
-layout(constant_id = 17) const uint EXPANDED = 0;  // a bit for the keys and one for the values, where a window has them
+// A bit for the keys and one for the values, where they lie in order from `window_start`, with no pages or ring.
+layout(constant_id = 17) const uint EXPANDED = 0;
 layout(constant_id = 27) const bool TWO_WAY = false;
 
 INPUT(2, queries);

@@ -10,7 +10,9 @@ OUTPUT(7, keys);
 
 #include "inputs.glsl"
 
-Octet projected_octet(uint role, uint head, uint octet) { return role == QUERY ? query_octet(head, octet) : key_octet(octet); }
+Octet projected_octet(uint role, uint head, uint octet) {
+    return role == QUERY ? query_octet(head, octet) : key_octet(octet);
+}
 
 Octet normalised(Octet value, uint role, uint octet) {
     if (role == QUERY || octet < ROTARY) return value;

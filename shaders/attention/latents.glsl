@@ -25,7 +25,9 @@ INPUT(5, step_state);
 const uint ROTARY = 8, LATENT_OCTETS = OCTETS - ROTARY;
 
 Octet query_octet(uint head, uint octet) {
-    if (octet < ROTARY) return OCTET(projected, p.rotary_place.x + GROUP.y * p.rotary_place.y + head * p.rotary_place.z + octet);
+    if (octet < ROTARY) {
+        return OCTET(projected, p.rotary_place.x + GROUP.y * p.rotary_place.y + head * p.rotary_place.z + octet);
+    }
     return OCTET(absorbed, GROUP.y * p.absorbed_strides.x + head * p.absorbed_strides.y + octet - ROTARY);
 }
 

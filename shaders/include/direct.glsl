@@ -1,4 +1,4 @@
-// Matrices whose elements threads set themselves, so that weights are decoded straight into registers.
+// Matrices whose elements threads set themselves, so that operands go straight into registers.
 //
 // Vulkan hides which elements a thread holds. This relies on NVIDIA's layout for 16 x 8 x 16, and the self-check
 // catches a driver that has another: thread 4g + t holds four steps of the sum, t's share, of row g of the weights,

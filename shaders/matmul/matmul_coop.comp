@@ -40,8 +40,9 @@ uint gathered_rows[X_ROUNDS];
 // Eight neighbouring threads write one octet of eight tokens, or eight octets of one: both free of bank conflicts.
 // The rounds differ by constants, which cost no register and no arithmetic.
 uvec2 x_item(const uint round) {
-    const uvec2 first = OCTETS == 4 && THREADS % 32 == 0 ? uvec2(THREAD / 32 * 8 + THREAD / 8 % 4 + THREAD / 4 % 2 * 4, THREAD % 4)
-                                                         : uvec2(THREAD / OCTETS, THREAD % OCTETS);
+    const uvec2 first = OCTETS == 4 && THREADS % 32 == 0
+                            ? uvec2(THREAD / 32 * 8 + THREAD / 8 % 4 + THREAD / 4 % 2 * 4, THREAD % 4)
+                            : uvec2(THREAD / OCTETS, THREAD % OCTETS);
     return uvec2(first.x + round * (THREADS / OCTETS), first.y);
 }
 

@@ -32,11 +32,13 @@ def check(layer, kernel, *steps):
         assert kernel in [dispatch.label for dispatch in layer.g.dispatches]
 
 
+@pytest.mark.costly("64-coopmat2")
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_batches(rig, size):
     check(Layer(rig, 400, size=size), "attention_direct", (0, 29), (90, 32), (370, 30))
 
 
+@pytest.mark.costly("4-q8_0-coopmat2")
 @pytest.mark.parametrize(("heads", "kind"), [(16, "f16"), (4, "q8_0")])
 def test_heads_of_512(rig, heads, kind):
     layer = Layer(rig, 400, (kind, kind), heads, size=512, rope=False)
