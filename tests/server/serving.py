@@ -4,8 +4,6 @@ import faulthandler
 import http.client
 import json
 import re
-import signal
-import subprocess
 import sys
 import threading
 import time
@@ -27,6 +25,7 @@ PATIENCE = 300
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
 
 
 def template(call, opening=""):
@@ -128,7 +127,7 @@ def refusal(response, status, param=None):
     return error["message"]
 
 
-def _arguments(model, flags, warm=False):
+def serve_arguments(model, flags, warm=False):
     flags = (*(["-m", model] if model else []), *([] if warm else ["--no-warmup"]), *flags)
     return [str(word) for word in ("serve", "--port", 0, "--kernels", "baseline", *flags)]
 
@@ -146,7 +145,7 @@ def serving(model, *flags, warm=False):
         try:
             # A heartbeat in a slow first step would be an event that the tests don't expect.
             with mock.patch.object(responding, "HEARTBEAT_SECONDS", PATIENCE):
-                main(_arguments(model, flags, warm))
+                main(serve_arguments(model, flags, warm))
         finally:
             started.put((None, None))
 
@@ -175,20 +174,3 @@ def until_listening(process):
         assert line, said
         said += line
     return found
-
-
-@contextmanager
-def serving_apart(model, *flags):
-    """In a process of its own, which Ctrl-C must end without a traceback."""
-    command = [sys.executable, "-m", "vkinfer", *_arguments(model, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            server = Server(int(until_listening(process)[1]))
-            server.process = process
-            yield server
-            process.send_signal(signal.SIGINT)
-            lines = process.communicate(timeout=PATIENCE)[1].splitlines()
-            lines = [line for line in lines if not re.match(r"Compiling kernels|[\d:]{8} #\d+ ", line)]
-            assert (process.returncode, lines) == (130, ["vkinfer: interrupted"]), lines
-        finally:
-            process.kill()

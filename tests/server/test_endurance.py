@@ -1,32 +1,19 @@
-"""Full queues, dropped connections, failed steps, a lost device and a long mixed load."""
+"""Full queues, dropped connections, failed steps and a lost device."""
 
 import gc
-import json
-import random
-import re
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from tests.server.serving import (
-    CHAT,
-    HELLO,
-    HERMES,
+    ENDLESS,
     TEXT,
-    events,
     eventually,
     fail_once,
     finish,
     refusal,
     serving,
-    serving_apart,
-    template,
-    tool,
 )
 from tests.support.requests import lose_the_device_at
-from tests.support.tools import require
 from vkbackend.engine.engine import MOST_REOPENINGS
 from vkbackend.errors import DeviceLost
 from vkbackend.scheduler.request import Request
@@ -34,9 +21,7 @@ from vkinfer.server.app import MAX_WAITING
 
 pytestmark = pytest.mark.slow
 
-GO_ON = {"ignore_eos": True}
-ENDLESS = {"prompt": "a", "max_tokens": 10**6, **GO_ON}
-SHORT = {"prompt": "Once", "max_tokens": 4, **GO_ON}
+SHORT = {"prompt": "Once", "max_tokens": 4, "ignore_eos": True}
 
 
 def test_a_full_queue_gets_a_429_and_then_drains(server, steps):
@@ -94,57 +79,3 @@ def test_a_lost_device_is_opened_again_until_it_has_been_lost_too_often(tiny, mo
         for response in (server.ask(TEXT, ENDLESS), server.ask("/health"), server.ask(TEXT, SHORT | {"stream": True})):
             assert "device was lost" in refusal(response, 503)
         server.settle()
-
-
-def one_of_a_mix(server, number):
-    rng = random.Random(number)
-    text = "".join(rng.choices("abc 🙂", k=rng.randrange(1, 40)))
-    # Were requests kept, this would make it show.
-    chat = {"messages": [{"role": "user", "content": text}], "max_tokens": rng.randrange(1, 9), "seed": number}
-    ballast = {"stop": [f"{number}🙂{index}".ljust(256) for index in range(64)]}
-    match number % 10:
-        case 0 | 1:
-            assert server.post(CHAT, **chat, **ballast, logprobs=True)["choices"][0]["finish_reason"]
-        case 2 | 3:
-            assert server.post(CHAT, **chat, **ballast, stream=True)[-1]["choices"][0]["finish_reason"]
-        case 4:
-            assert server.post("/completion", prompt=text, n_predict=8, json_schema={"const": number})["stop"]
-        case 5:
-            assert server.post(CHAT, **chat, tools=[tool(f"f{number}")], tool_choice="required")["usage"]
-        case 6:
-            connection = server.send(TEXT, ENDLESS | ballast | {"stream": True})
-            with connection.getresponse() as response:
-                assert response.readline().startswith(b"data: ")
-            connection.close()
-        case 7:
-            server.send(TEXT, ENDLESS | ballast, **rng.choice([{}, {"content_length": "999999"}])).close()
-        case 8:
-            refusal(server.ask(CHAT, json.dumps(chat | ballast)[: -rng.randrange(1, 99)]), 400)
-        case 9:
-            refusal(server.ask(TEXT, {"prompt": [1] * 9000}), 400, "prompt")
-
-
-def test_a_soak_leaves_nothing_behind(tiny):
-    require(sys.platform == "linux", "Linux, to read a process's memory")
-    with serving_apart(tiny, "-np", 2, "-c", 1024, "-ub", 32, *template(HERMES)) as server:
-        process = Path("/proc", str(server.process.pid))
-
-        def after(numbers):
-            with ThreadPoolExecutor(6) as pool:
-                list(pool.map(lambda number: one_of_a_mix(server, number), numbers))
-            server.settle()
-            return int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1]) << 10
-
-        size, files = after(range(300)), len(list((process / "fd").iterdir()))
-        # Timing decides when a rare shape of step first occurs, and compiling it takes memory.
-        for first in range(300, 2300, 500):
-            warm, recorded = size, server.metric("programs_recorded_total")
-            size = after(range(first, first + 500))
-            print(f"grew by {size - warm}, with {server.metric('programs_recorded_total') - recorded} new programs")
-            if server.metric("programs_recorded_total") == recorded:
-                break
-        assert size - warm < 4 << 20
-        eventually(lambda: len(list((process / "fd").iterdir())) <= files)
-        assert server.post(CHAT, messages=HELLO, max_tokens=1)["usage"]["total_tokens"]
-        unfinished = [server.send(TEXT, ENDLESS | {"stream": True}).getresponse() for _ in range(20)]
-    assert "shutting down" in events(unfinished[-1].read().decode())[-1]["error"]["message"]
