@@ -3,10 +3,15 @@
 import pytest
 
 from tests.kernels.attending import Layer
+from tests.kernels.spanning import SharedLayer, Span
 from tests.support.known_layout import emulate_known_layout
 from tests.support.variants import real_device
+from vkbackend.kernels.attention import Sight
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("variant", ["coopmat2"])]
+
+KERNELS = {64: "attention_direct", 256: "attention_direct", 512: "attention_wide"}
+"""By head size."""
 
 
 @pytest.fixture
@@ -49,3 +54,37 @@ def test_heads_of_512(rig, heads, kind):
 def test_latents(rig, heads, kind):
     layer = Layer(rig, 400, (kind, kind), heads, 1, 576, rope=False, latent=True)
     check(layer, "attention_wide", (0, 3), (397, 3))
+
+
+@pytest.mark.costly("64-0-coopmat2", "64-100-coopmat2", "256-0-coopmat2", "512-100-coopmat2")
+@pytest.mark.parametrize("sliding", [0, 100])
+@pytest.mark.parametrize("size", KERNELS)
+def test_pieces_of_several_prompts(rig, size, sliding):
+    layer = SharedLayer(rig, size, sliding=sliding)
+    layer.write(250, 0, 127)
+    assert KERNELS[size] in layer.check(Span(2, 127, 1), Span(0, 250, 37), Span(1, 0, 21), lanes=0, pieces=4)
+
+
+@pytest.mark.costly("64-0-coopmat2", "64-40-coopmat2", "256-0-coopmat2", "512-40-coopmat2")
+@pytest.mark.parametrize("sliding", [0, 40])
+@pytest.mark.parametrize("size", KERNELS)
+def test_an_images_tokens_see_each_other(rig, size, sliding):
+    layer = SharedLayer(rig, size, sliding=sliding, sight=Sight.IMAGES)
+    layer.write(0, 110)
+    assert KERNELS[size] in layer.check(Span(1, 110, 55, two_way_end=165), image=True)
+
+
+@pytest.mark.costly
+def test_texts_that_are_read_whole(rig):
+    layer = SharedLayer(rig, 64, 2, 2, sight=Sight.TWO_WAY)
+    spans = (Span(slot, 0, count, two_way_end=count) for slot, count in enumerate((2, 45, 13)))
+    assert "attention_direct" in layer.check(*spans, lanes=0, pieces=4)
+
+
+@pytest.mark.costly("64-coopmat2")
+@pytest.mark.parametrize("size", [64, 128])
+def test_an_image_encoders_segments(rig, size):
+    layer = SharedLayer(rig, size, 2, 2, sight=Sight.TWO_WAY, in_order=128)
+    layer.write(301)
+    for position, count in ((0, 64), (256, 45)):
+        assert "attention_direct" in layer.check(Span(0, position, count, two_way_end=301))
