@@ -235,8 +235,8 @@ def _for_a_few_latents(g: Builder, group: SpanGroup, layer: Attention, y: Tensor
     target, format, threads = g.target, layer.cache.format, g.target.threads(512)
     if group.span_rows > 1 or threads < format.head_size // 4 or layer.rope.halves:
         return None
-    names = "GROUP_HEADS", "ROPE_PAIRS", "TEMPERATURE_SPAN"
-    constants = format.constants() | {name: layer.input_constants(g.shape)[name] for name in names}
+    inputs = layer.input_constants(g.shape)
+    constants = format.constants() | {name: inputs[name] for name in ("GROUP_HEADS", "ROPE_PAIRS", "TEMPERATURE_SPAN")}
     pipeline = make_pipeline(
         target, "latent_short", threads, **constants, MOST_KEYS=_SHORT_LATENTS, HALF_OUTPUT=y.item_bytes == 2
     )

@@ -1,7 +1,6 @@
 """The product for a batch. See matmul.comp and its _integer, _coop and _direct kin in shaders/matmul."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import product as cartesian
 from math import gcd
 
@@ -29,16 +28,17 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
     """`may_split` says that this product fills all of y, so copies of y can be added up whole."""
     target, units = g.target, x.width // UNIT
     rounds = target.rounds_batches and not product.has_floats and not product.exact
-    candidates = _on_matrix_cores if target.tier == Tier.COOPMAT else _in_integers if rounds else _in_plain_floats
     few = (product.routing.tile_tokens if product.routing else x.rows) <= _MOST_DIRECT_TOKENS
-    if few and target.tier == Tier.COOPMAT and target.fills_matrices and not product.has_floats and units % 4 == 0:
-        candidates = _in_registers
     most_splits = 1
     if may_split and not product.gated:
         most_splits = max(1, min(_MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size))
-    if candidates is _on_matrix_cores:
-        candidates = partial(_on_matrix_cores, most_splits=most_splits)
-    pipeline = first_that_suits(target, candidates(target, x, y, product))
+    if target.tier < Tier.COOPMAT:
+        candidates = (_in_integers if rounds else _in_plain_floats)(target, x, product)
+    elif few and target.fills_matrices and not product.has_floats and units % 4 == 0:
+        candidates = _in_registers(target, x, product)
+    else:
+        candidates = _on_matrix_cores(target, x, y, product, most_splits)
+    pipeline = first_that_suits(target, candidates)
     tile = dict(pipeline.constants)
     token_tiles = ceil_div(y.rows, tile["TILE_TOKENS"])
     row_tiles = _row_tiles(product, tile["TILE_ROWS"])
@@ -109,7 +109,7 @@ def expert_tile_tokens(target: Target, choices: int, experts: int) -> int:
     return max(16, min(most, ceil_power_of_two(3 * choices // (2 * experts))))
 
 
-def _in_plain_floats(target: Target, x: Tensor, y: Tensor, product: Product) -> Iterator[tuple[Pipeline, int]]:
+def _in_plain_floats(target: Target, x: Tensor, product: Product) -> Iterator[tuple[Pipeline, int]]:
     most = 64 if target.capabilities.kind == "cpu" else target.tuning.matmul_tokens  # a CPU has few registers
     sizes = [product.routing.tile_tokens] if product.routing else halvings(min(most, ceil_power_of_two(x.rows)), 16)
     for tokens in sizes:
@@ -120,7 +120,7 @@ def _in_plain_floats(target: Target, x: Tensor, y: Tensor, product: Product) -> 
         yield make_pipeline(target, "matmul", 128, **product.constants(x.width), **tile), registers
 
 
-def _in_integers(target: Target, x: Tensor, y: Tensor, product: Product) -> Iterator[tuple[Pipeline, int]]:
+def _in_integers(target: Target, x: Tensor, product: Product) -> Iterator[tuple[Pipeline, int]]:
     """A thread's share of the tile is as large and as square as can be, since it loads an operand for each side."""
     most = min(32 if target.capabilities.kind == "cpu" else target.tuning.matmul_tokens, ceil_power_of_two(x.rows))
     sizes = [product.routing.tile_tokens] if product.routing else halvings(most, 16)
@@ -138,7 +138,7 @@ def _in_integers(target: Target, x: Tensor, y: Tensor, product: Product) -> Iter
         yield make_pipeline(target, "matmul_integer", threads, **product.constants(x.width), **tile), registers
 
 
-def _in_registers(target: Target, x: Tensor, y: Tensor, product: Product) -> Iterator[tuple[Pipeline, int]]:
+def _in_registers(target: Target, x: Tensor, product: Product) -> Iterator[tuple[Pipeline, int]]:
     """A subgroup takes two matrices of rows, since four would spill."""
     tokens = product.routing.tile_tokens if product.routing else gcd(x.rows, _MOST_DIRECT_TOKENS)
     threads = target.threads(4 * target.subgroup)
@@ -147,7 +147,7 @@ def _in_registers(target: Target, x: Tensor, y: Tensor, product: Product) -> Ite
 
 
 def _on_matrix_cores(
-    target: Target, x: Tensor, y: Tensor, product: Product, most_splits: int = 1
+    target: Target, x: Tensor, y: Tensor, product: Product, most_splits: int
 ) -> Iterator[tuple[Pipeline, int]]:
     """A tile is shared among more subgroups before it shrinks, since a large tile decodes each weight least often."""
     assert target.capabilities.matrix_shape

@@ -58,6 +58,7 @@ class Tuning:
     delta_scan_tokens: int = _one_of(4, 1)
     """Tokens that are unrolled, so that their loads overlap."""
     delta_scan_apart: int = _one_of(4, 1)
+    """Neighbouring threads that read the same keys, which costs less than reading different ones."""
     delta_scan_lanes: int = _one_of(8, 4, 16)
 
 
