@@ -11,7 +11,7 @@ from vkbackend.device.profiles import BUILT_IN, parse_limits
 from vkbackend.formats.tensor_types import TENSOR_TYPES
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.attention_route import choose_route, choose_splits
-from vkbackend.kernels.builder import Builder
+from vkbackend.kernels.builder import Builder, suits
 from vkbackend.kernels.cache import CacheFormat
 from vkbackend.kernels.linear import add_linear, project, swiglu
 from vkbackend.kernels.step_shape import StepShape
@@ -65,6 +65,16 @@ def test_every_layout_for_a_few_tokens_is_one_that_the_shader_can_run(profile):
                 assert c["THREADS"] % team == c["THREADS"] % target.subgroup == 0
                 assert max(team, target.subgroup) % min(team, target.subgroup) == 0
                 assert c["CHUNK"] > 0 and (c["CHUNK"] == c["UNITS"] or c["CHUNK"] % (c["LANES"] * c["RUN"]) == 0)
+
+
+@pytest.mark.parametrize("profile", ["rx7900xtx-radv", "strix-halo-radv"])
+@pytest.mark.parametrize("kind", ["Q4_K", "F16"])
+def test_a_few_tokens_leave_shared_memory_for_six_waves(profile, kind):
+    target = target_of(profile, 48, Tier.SUBGROUP)
+    shapes = [([272], 2048, ""), ([2048, 512, 512], 2048, ""), ([2048], 8192, "added"), ([1024], 4096, "gated")]
+    for tokens, shape in product(range(1, 9), shapes):
+        (dispatch,) = dispatches(target, tokens, *shape, kind)
+        assert suits(target, dispatch.pipeline, registers=0), (tokens, shape)
 
 
 @pytest.mark.parametrize(("rows", "splits"), [(4096, 2), (5120, 3), (8448, 1), (16384, 1)])

@@ -38,6 +38,10 @@ class _Work(NamedTuple):
 
 
 class _Layout(NamedTuple):
+    """The least is the best."""
+
+    crowded: bool
+    """Whether it takes so much shared memory that a core's SIMDs are left short of work."""
     cost: int
     threads: int
     lanes: int
@@ -116,14 +120,19 @@ def _best_layout(target: Target, work: _Work) -> _Layout:
     # A team takes whole subgroups, or a subgroup whole teams.
     step = max(_LEAST_LANES, target.subgroup // BAND)
     options = {_LEAST_LANES, *range(step, threads // BAND + 1, step)}
-    return min(layout for lanes in options if (layout := _layout(target, work, threads, lanes)).chunk)
+
+    def best(least_share: int) -> _Layout:
+        return min(layout for lanes in options if (layout := _layout(target, work, threads, lanes, least_share)).chunk)
+
+    # Two teams to a workgroup stage x once for both.
+    return min(first, best(2)) if (first := best(1)).crowded else first
 
 
-def _layout(target: Target, work: _Work, most_threads: int, lanes: int) -> _Layout:
-    """Its chunk is 0 if not even one sweep fits in shared memory."""
+def _layout(target: Target, work: _Work, most_threads: int, lanes: int, least_share: int) -> _Layout:
+    """A share is a workgroup's bands. The chunk is 0 if not even one sweep fits in shared memory."""
     cores, team, sweep = target.capabilities.cores, BAND * lanes, lanes * work.run
     resident = max(len(work.bands), cores * target.tuning.matvec_threads_per_core // most_threads // work.choices)
-    even_share = ceil_div(sum(work.bands), resident)
+    even_share = max(least_share, ceil_div(sum(work.bands), resident))
     share = next(n for n in count(even_share) if sum(ceil_div(bands, n) for bands in work.bands) <= resident)
     passes, sweeps = ceil_div(share, most_threads // team), ceil_div(work.units, sweep)
     threads = align_up(ceil_div(share, passes) * team, target.subgroup)
@@ -132,9 +141,10 @@ def _layout(target: Target, work: _Work, most_threads: int, lanes: int) -> _Layo
 
     sums_bytes = 8 * work.sums * threads // max(1, min(target.subgroup // BAND, lanes))
     other_bytes = sums_bytes + 4 * threads // target.subgroup + 64 + 2 * work.staged_unit_bytes
-    # One sweep is staged even if fewer workgroups then fit a core.
-    wanted = max(target.shared_bytes(threads), other_bytes + sweep * work.staged_unit_bytes)
-    room = max(0, min(wanted, target.limits.max_compute_shared_memory_size) - other_bytes) // work.staged_unit_bytes
+    share_bytes, least_bytes = target.shared_bytes(threads), other_bytes + sweep * work.staged_unit_bytes
+    allowed = min(max(share_bytes, least_bytes), target.limits.max_compute_shared_memory_size)
+    room = max(0, allowed - other_bytes) // work.staged_unit_bytes
     chunk = work.units if work.units <= room else room // sweep * sweep
     on_a_core = threads * ceil_div(work.choices * sum(groups), cores * waves)
-    return _Layout(passes * (sweeps * (_SWEEP_COST + on_a_core) + _BAND_COST), threads, lanes, chunk, groups)
+    cost = passes * (sweeps * (_SWEEP_COST + on_a_core) + _BAND_COST)
+    return _Layout(other_bytes + chunk * work.staged_unit_bytes > share_bytes, cost, threads, lanes, chunk, groups)
