@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.kernels.attending import HALF
+from tests.reference import ops
 from tests.support.bounds import assert_close
 from vkbackend.graph.tensor import Role, Tensor
 from vkbackend.kernels.attention import Attention, Rope, Sight, attention, write_inputs
@@ -76,10 +77,10 @@ class SharedLayer:
         return g, Projection(self.rig.tensor(np.vstack(rows), g.temporary(ROWS, width)), tuple(columns))
 
     def _expected(self, span):
-        own, keys = span.position + np.arange(span.count)[:, None], np.arange(TOKENS)
-        window = self._layer.cache.format.sliding or TOKENS
-        seen = (keys < np.maximum(own + 1, span.two_way_end)) & (own - keys < window)
-        k, v = (np.repeat(part[span.slot].astype(np.float64), self._layer.group_heads, 1) for part in (self.k, self.v))
-        scores = np.einsum("thd,khd->htk", self.q[span.slot, own[:, 0]], k) / np.sqrt(k.shape[-1])
-        weights = np.exp(scores) * seen
-        return np.einsum("htk,khd->thd", weights / weights.sum(-1, keepdims=True), v)
+        """Each token is given only the keys that it sees, and stands as their last."""
+        window, rows = self._layer.cache.format.sliding or TOKENS, []
+        for own in range(span.position, span.position + span.count):
+            seen = slice(max(0, own + 1 - window), max(own + 1, span.two_way_end))
+            q, k, v = self.q[span.slot, own : own + 1], self.k[span.slot, seen], self.v[span.slot, seen]
+            rows.append(ops.attention(q, k, v, len(k) - 1, k.shape[-1] ** -0.5))
+        return np.concatenate(rows)
