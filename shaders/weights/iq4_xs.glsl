@@ -5,7 +5,7 @@ const Format IQ4_XS_FORMAT = Format(8, 136, 1, 0, 0, 2, 0);
 #ifdef REPACKING
 void IQ4_XS_pack(inout Packed packed, uint block, uint unit) {
     packed.tail.xy = source_pair(block);
-    put_level_numbers(packed, block + 8 + unit * 16);
+    put_level_numbers(packed, block + 8 + unit * 16, IQ4_LABELS);
 }
 #else
 vec4 IQ4_XS_scales(const Packed packed, uint unit) {

@@ -9,7 +9,7 @@ void NVFP4_pack(inout Packed packed, uint half_block, uint unit) {
     packed.factor = source_half(block + 2 * second);
     UNROLLED(quad, 8) {
         const uint bytes = source_word(block + 4 + 16 * second + quad / 4 * 8 + quad % 2 * 4);
-        put_level_quad(packed, quad, bytes >> quad / 2 % 2 * 4 & 15 * LOW_BITS);
+        put_level_quad(packed, quad, bytes >> quad / 2 % 2 * 4 & 15 * LOW_BITS, FP4_LABELS);
     }
 }
 #else

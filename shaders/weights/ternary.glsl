@@ -31,7 +31,7 @@ Codes ternary_codes(const Packed packed, uint unit, uint nibbles, uint top_bits)
     // The whole part of a fraction times 3^n is its first n digits, as one number.
     UNROLLED(quad, 5) {
         power *= 3;
-        const uint leading = apart.x * power >> 8 & 0x00FF00FFu | apart.y * power & 0xFF00FF00u;
+        const uint leading = WHERE_SET(0x00FF00FFu + HIDDEN_ZERO, apart.x * power >> 8, apart.y * power);
         codes[quad] = leading - 3 * before;
         before = leading;
     }
