@@ -3,9 +3,7 @@
 //
 // A team of 8 x LANES threads owns a band of rows: each thread one row, and RUN units in every LANES * RUN.
 // A workgroup stages x in shared memory once, then strides over the bands. A row too long for that is staged in chunks.
-//
-// With INTEGER, x is staged as 16-bit integers under a scale for each unit, split into high and low bytes. Two integer
-// dot products then replace the decoding of four weights, and round 256 times less than 8-bit activations would.
+// With INTEGER, x is staged in fixed point.
 //
 // With ROUTED, each choice of an expert is one step along the grid's second axis, and one row of y.
 // With PIECES too, a token chooses every expert in turn, and has a piece of x for each.
@@ -16,7 +14,6 @@
 #extension GL_EXT_integer_dot_product : require
 #endif
 #include "linear.glsl"
-#include "../include/workgroup_sum.glsl"
 
 layout(push_constant) uniform Parameters {
     PRODUCT_PARAMETERS;
@@ -26,6 +23,9 @@ layout(push_constant) uniform Parameters {
 } p;
 
 #include "../weights/read.glsl"
+#if TIER >= TIER_SUBGROUP
+#include "fixed_point.glsl"
+#endif
 
 layout(constant_id = 13) const uint TOKENS = 1;
 layout(constant_id = 14) const uint LANES = 8;
@@ -34,6 +34,7 @@ layout(constant_id = 16) const uint CHUNK = 8;  // units; a multiple of LANES * 
 layout(constant_id = 17) const bool NORM = false;
 layout(constant_id = 18) const bool INTEGER = false;
 layout(constant_id = 24) const bool PIECES = false;
+layout(constant_id = 25) const bool HALF_OUTPUT = false;  // needs subgroups
 
 INPUT(5, x);
 INPUT(6, norm);
@@ -41,45 +42,34 @@ OUTPUT(7, y);
 
 const uint TEAM = BAND * LANES, TEAMS = THREADS / TEAM, SWEEP = LANES * RUN;
 const uint FACTORS = GATED ? 2 : 1;
-const uint PLANES = INTEGER ? 4 : 8;  // 16-byte words that a unit of x takes
-const uint PLANE = CHUNK + 2;         // padded against bank conflicts
+#define TYPE_OF(f) ((f) == 0 ? type : TYPE1)
 #if TIER >= TIER_SUBGROUP
 const uint SHUFFLED = SUBGROUP < BAND ? 1 : LESSER(SUBGROUP, TEAM) / BAND;  // lanes that add up without shared memory
+const uint SQUARE_PARTS = THREADS / SUBGROUP;
 #else
-const uint SHUFFLED = 1;
+const uint SHUFFLED = 1, SQUARE_PARTS = THREADS;
 #endif
+const uint OWN_TOKENS = CEIL_DIV(TOKENS, LANES);  // that a thread writes
+const uint PLANES = INTEGER ? 4 : 8;              // 16-byte words that a unit of x takes
+const uint PLANE = CHUNK + 2;                     // padded against bank conflicts
+#define BAND_ROW (THREAD % BAND)
+#define LANE (THREAD % TEAM / BAND)
 
 shared uvec4 staged[TOKENS * PLANES * PLANE];
-shared vec4 staged_scales[INTEGER ? TOKENS * CHUNK : 1];  // the scale, and the sum of each half
-shared float lane_sums[2][TOKENS * FACTORS * THREADS / SHUFFLED];
-shared float inverse_rms[TOKENS];
+shared vec4 staged_totals[INTEGER ? TOKENS * CHUNK : 1];
+shared float lane_sums[TOKENS * FACTORS * THREADS / SHUFFLED];
+shared float square_sums[TOKENS * SQUARE_PARTS];
 
+Packed loaded[RUN][FACTORS];
 float squares[TOKENS];
 uint x_start = 0, y_start = 0;
 
-void stage_octet(uint token, uint unit, uint octet, Octet value) {
+void stage_octet(const uint token, uint unit, uint octet, Octet value) {
 #if TIER >= TIER_SUBGROUP
     if (INTEGER) {
-        float peak = max_of(max(abs(value[0]), abs(value[1])));
-        peak = max(peak, subgroupShuffleXor(peak, 1));
-        peak = max(peak, subgroupShuffleXor(peak, 2));
-        const float scale = max(peak, 1e-30) / 32512.0, ZERO = 12583040.0;
-        uvec4 bytes, sums = uvec4(0);
-        UNROLLED(i, 2) {
-            // Leaves value + 128 in the low 16 bits: its high byte, and its low byte less 128, are both signed.
-            const uvec4 fixed_point = floatBitsToUint(fma(value[i], vec4(1.0 / scale), vec4(ZERO)));
-            sums += fixed_point - floatBitsToUint(ZERO);
-            const uint first = bitfieldInsert(fixed_point.x, fixed_point.y, 16, 16);
-            const uint second = bitfieldInsert(fixed_point.z, fixed_point.w, 16, 16);
-            bytes[i] = first >> 8 & 0x00FF00FFu | second & 0xFF00FF00u;
-            bytes[2 + i] = (first & 0x00FF00FFu | second << 8 & 0xFF00FF00u) ^ 0x80808080u;
-        }
-        staged[(token * PLANES + octet) * PLANE + unit] = bytes;
-        // Offsets meet the rounded values too. Otherwise rounding errors would grow with the codes, not the weights.
-        int sum = int(sums.x + sums.y + sums.z + sums.w);
-        sum += subgroupShuffleXor(sum, 1);
-        const int other_half = subgroupShuffleXor(sum, 2);
-        if (octet == 0) staged_scales[token * CHUNK + unit] = scale * vec4(1, sum, other_half, 0);
+        vec4 totals;
+        staged[(token * PLANES + octet) * PLANE + unit] = to_fixed_point(value, totals);
+        if (octet == 0) staged_totals[token * CHUNK + unit] = totals;
         return;
     }
 #endif
@@ -87,101 +77,120 @@ void stage_octet(uint token, uint unit, uint octet, Octet value) {
 }
 
 // Threads past the end repeat the last unit, so that no load waits behind a branch.
-void stage_round(uint token, uint first_unit, uint round) {
+void stage_round(uint first_unit, uint round) {
     const uint octets = 4 * min(CHUNK, UNITS - first_unit);
     const uint wanted = round * THREADS + THREAD, i = min(wanted, octets - 4 + THREAD % 4);
-    Octet value = OCTET(x, x_start + (token * UNITS + first_unit) * 4 + i);
-    if (NORM) {
-        if (wanted < octets) squares[token] += squares_of(value);
-        value = matrixCompMult(value, OCTET(norm, first_unit * 4 + i));
+#if TIER >= TIER_SUBGROUP
+    // With several tokens, a whole subgroup past the end saves more by leaving.
+    if (TOKENS > 1 && (round + 1) * THREADS > 4 * CHUNK && wanted - gl_SubgroupInvocationID >= octets) return;
+#endif
+    UNROLLED(token, TOKENS) {
+        Octet value = OCTET(x, x_start + (token * UNITS + first_unit) * 4 + i);
+        if (NORM) {
+            if (wanted < octets) squares[token] += squares_of(value);
+            value = matrixCompMult(value, OCTET(norm, first_unit * 4 + i));
+        }
+        stage_octet(token, i / 4, i % 4, value);
     }
-    stage_octet(token, i / 4, i % 4, value);
 }
 
 void stage(uint first_unit, bool first_time) {
-    UNROLLED(token, TOKENS) { ROUNDS_OF(round, CEIL_DIV(4 * CHUNK, THREADS), stage_round(token, first_unit, round)) }
-    if (NORM && first_time && first_unit + CHUNK >= UNITS) {
-        UNROLLED(token, TOKENS) {
-            if (token > 0) barrier();
-            offer_to_sum(squares[token]);
-            if (TOKENS > 1) {
-                barrier();
-                if (THREAD == 0) inverse_rms[token] = inversesqrt(offered_sum() / float(32 * UNITS) + p.epsilon);
-            }
-        }
+    ROUNDS_OF(round, CEIL_DIV(4 * CHUNK, THREADS), stage_round(first_unit, round))
+    if (NORM && first_time && first_unit + CHUNK >= UNITS) UNROLLED(token, TOKENS) {
+#if TIER >= TIER_SUBGROUP
+        const float sum = subgroupAdd(squares[token]);
+        if (subgroupElect()) square_sums[token * SQUARE_PARTS + gl_SubgroupID] = sum;
+#else
+        square_sums[token * SQUARE_PARTS + THREAD] = squares[token];
+#endif
     }
 }
 
+float inverse_rms(uint token) {
+    float sum = 0.0;
+    for (uint part = 0; part < SQUARE_PARTS; ++part) sum += square_sums[token * SQUARE_PARTS + part];
+    return inversesqrt(sum / float(32 * UNITS) + p.epsilon);
+}
+
 // Each word of x is read once, and each weight decoded once, so that neither stays in registers for long.
-void add_unit(inout float sums[TOKENS][FACTORS], const uint type, const Packed packed[FACTORS], uint row, uint first,
-              const uint next) {
-#define TYPE_OF(f) ((f) == 0 ? type : TYPE1)
-    const uint at = (CHUNK < UNITS ? first % CHUNK : first) + next;
+void add_unit(inout float sums[TOKENS][FACTORS], const uint type, uint row, uint first, uint at, const uint next) {
+    Packed packed[FACTORS];
     Decoded decoded[FACTORS];
-    UNROLLED(f, FACTORS) decoded[f] = decode_unit(TYPE_OF(f), packed[f], row, first + next);
+    UNROLLED(f, FACTORS) {
+        packed[f] = in_run(TYPE_OF(f), loaded[0][f], loaded[next][f]);
+        decoded[f] = decode_unit(TYPE_OF(f), packed[f], row, first / RUN * RUN | next);
+    }
 #if TIER >= TIER_SUBGROUP
     if (INTEGER) {
         UNROLLED(token, TOKENS) UNROLLED(f, FACTORS) {
-            ivec2 high = ivec2(0), low = ivec2(0);
+            ivec2 pairs[2] = ivec2[](ivec2(0), ivec2(0));
             UNROLLED(octet, 4) {
-                const ivec4 bytes = ivec4(staged[(token * PLANES + octet) * PLANE + at]);
+                const ivec4 bytes = ivec4(staged[(token * PLANES + octet) * PLANE + at + next]);
                 UNROLLED(i, 2) {
                     const int codes = int(decoded[f].codes[2 * octet + i]);
-                    high[octet / 2] += dotPacked4x8EXT(codes, bytes[i]);
-                    low[octet / 2] += dotPacked4x8EXT(codes, bytes[2 + i]);
+                    pairs[PAIR_OF(TYPE_OF(f), octet / 2)] +=
+                        ivec2(dotPacked4x8EXT(codes, bytes[i]), dotPacked4x8EXT(codes, bytes[2 + i]));
                 }
             }
-            const vec3 x_scales = staged_scales[token * CHUNK + at].xyz;
-            const vec4 scales = decoded[f].scales;
-            sums[token][f] += x_scales.x * dot(scales.xy, vec2(high * 256 + low)) + dot(scales.zw, x_scales.yz);
+            sums[token][f] = plus_unit(sums[token][f], TYPE_OF(f), decoded[f].scales, pairs,
+                                       staged_totals[token * CHUNK + at + next]);
         }
         return;
     }
 #endif
     UNROLLED(quad, 8) UNROLLED(token, TOKENS) UNROLLED(f, FACTORS) {
-        const vec4 values = uintBitsToFloat(staged[(token * PLANES + quad) * PLANE + at]);
+        const vec4 values = uintBitsToFloat(staged[(token * PLANES + quad) * PLANE + at + next]);
         sums[token][f] += dot(unit_floats(TYPE_OF(f), packed[f], decoded[f], quad), values);
     }
 }
 
-// Adds up a team's lanes and writes its band. `parity` alternates, so that one barrier a band is enough.
-void finish(float sums[TOKENS][FACTORS], uint parity, bool live, uint row, uint y_at, float before[TOKENS]) {
-    const uint lane = THREAD % TEAM / BAND, slot = THREAD / BAND / SHUFFLED * BAND + THREAD % BAND;
+void store(uint at, float value) {
+#if TIER >= TIER_SUBGROUP
+    if (HALF_OUTPUT) {
+        const uint pair = to_halves(vec4(value, subgroupShuffleXor(value, 1), 0, 0)).x;
+        if (at % 2 == 0) UINT(y, at / 2) = pair;
+        return;
+    }
+#endif
+    FLOAT(y, at) = value;
+}
+
+#define EACH_OWN_TOKEN(i) UNROLLED(i, OWN_TOKENS) if (i * LANES + LANE < TOKENS)
+#define OWN_TOKEN(i) (TOKENS == 1 ? 0 : (i) * LANES + LANE)
+
+// Adds up a team's lanes, each of which then writes a token.
+void finish(float sums[TOKENS][FACTORS], bool live, uint row, uint y_at, float before[OWN_TOKENS]) {
+    const uint slot = THREAD / BAND / SHUFFLED * BAND + BAND_ROW, team_slot = THREAD / TEAM * TEAM / SHUFFLED;
     UNROLLED(token, TOKENS) UNROLLED(f, FACTORS) {
         float sum = sums[token][f];
 #if TIER >= TIER_SUBGROUP
         [[unroll]] for (uint apart = 1; apart < SHUFFLED; apart *= 2) sum += subgroupShuffleXor(sum, apart * BAND);
 #endif
-        if (lane % SHUFFLED == 0) lane_sums[parity][(token * FACTORS + f) * THREADS / SHUFFLED + slot] = sum;
+        if (LANE % SHUFFLED == 0) lane_sums[(token * FACTORS + f) * THREADS / SHUFFLED + slot] = sum;
     }
     barrier();
-    if (lane != 0 || !live) return;
-    UNROLLED(token, TOKENS) {
-        const float scale = !NORM        ? 1.0
-                            : TOKENS > 1 ? inverse_rms[token]
-                                         : inversesqrt(offered_sum() / float(32 * UNITS) + p.epsilon);
+    if (live) EACH_OWN_TOKEN(i) {
+        const uint token = OWN_TOKEN(i);
         vec2 totals = vec2(0);
-        UNROLLED(f, FACTORS) UNROLLED(i, LANES / SHUFFLED) {
-            totals[f] += lane_sums[parity][(token * FACTORS + f) * THREADS / SHUFFLED + slot + i * BAND];
+        UNROLLED(f, FACTORS) UNROLLED(part, LANES / SHUFFLED) {
+            const uint at = (token * FACTORS + f) * THREADS / SHUFFLED + team_slot + part * BAND + BAND_ROW;
+            totals[f] += lane_sums[at];
         }
-        totals *= scale;
-        FLOAT(y, token * p.y_stride + y_at) =
-            before[token] + (GATED ? GATED_ROW(totals.x, totals.y, row) : totals.x);
+        if (NORM) totals *= inverse_rms(token);
+        store(token * p.y_stride + y_at, before[i] + (GATED ? GATED_ROW(totals.x, totals.y, row) : totals.x));
     }
 }
 
-Packed loaded[RUN][FACTORS];
-
 void load(const uint matrix, const uint type, uint row, uint first) {
-    UNROLLED(i, RUN) {
-        loaded[i][0] = load_unit(matrix, type, STORED_ROW(0, row), first, i);
-        if (GATED) loaded[i][FACTORS - 1] = load_unit(1, TYPE1, STORED_ROW(1, row), first, i);
+    UNROLLED(i, RUN) UNROLLED(f, FACTORS) {
+        const uint own = GATED ? f : matrix;
+        loaded[i][f] = load_unit(own, TYPE_OF(f), STORED_ROW(own, row), first, i);
     }
 }
 
 void multiply(const uint matrix, const uint type) {
     const uint rows = p.rows[matrix], stride = (p.group_ends[matrix] - FIRST_GROUP_OF(matrix)) * TEAMS * BAND;
-    const uint own_row = THREAD / TEAM * BAND + THREAD % BAND, own_unit = THREAD % TEAM / BAND * RUN;
+    const uint own_row = THREAD / TEAM * BAND + BAND_ROW, own_unit = LANE * RUN;
     const uint start = (GROUP.x - FIRST_GROUP_OF(matrix)) * TEAMS * BAND;
     // The first weights are on their way while x is staged.
     load(matrix, type, min(start + own_row, rows - 1), min(own_unit, UNITS - RUN));
@@ -190,14 +199,12 @@ void multiply(const uint matrix, const uint type) {
         barrier();
     }
 
-    uint parity = 0;
-    for (uint first_row = start; first_row < rows; first_row += stride, parity ^= 1) {
+    for (uint first_row = start; first_row < rows; first_row += stride) {
         const uint row = first_row + own_row, y_at = y_start + p.columns[matrix] + row;
-        float sums[TOKENS][FACTORS], before[TOKENS];
-        UNROLLED(token, TOKENS) {
-            before[token] = ADD && own_unit == 0 && row < rows ? FLOAT(y, token * p.y_stride + y_at) : 0.0;
-            UNROLLED(f, FACTORS) sums[token][f] = 0.0;
-        }
+        float sums[TOKENS][FACTORS], before[OWN_TOKENS];
+        UNROLLED(i, OWN_TOKENS) before[i] = 0.0;
+        if (ADD && row < rows) EACH_OWN_TOKEN(i) before[i] = FLOAT(y, OWN_TOKEN(i) * p.y_stride + y_at);
+        UNROLLED(token, TOKENS) UNROLLED(f, FACTORS) sums[token][f] = 0.0;
         [[dont_unroll]] for (uint sweep = 0; sweep < UNITS; sweep += SWEEP) {
             forget_addresses(sweep);
             if (CHUNK < UNITS && sweep % CHUNK == 0) {
@@ -205,15 +212,16 @@ void multiply(const uint matrix, const uint type) {
                 stage(sweep, first_row == start);
                 barrier();
             }
-            const uint first = sweep + own_unit;
-            if (UNITS % SWEEP == 0 || first < UNITS) UNROLLED(i, RUN) add_unit(sums, type, loaded[i], row, first, i);
-            const bool more = sweep + SWEEP < UNITS;
-            if (more || first_row + stride < rows) {
-                load(matrix, type, min(more ? row : row + stride, rows - 1),
-                     min(more ? first + SWEEP : own_unit, UNITS - RUN));
-            }
+            const uint first = sweep + own_unit, at = (CHUNK < UNITS ? sweep % CHUNK : sweep) + own_unit;
+            if (UNITS % SWEEP == 0 || first < UNITS) UNROLLED(i, RUN) add_unit(sums, type, row, first, at, i);
+            // At the very end, all threads load one run again: cheaper than a branch in the loop.
+            const uvec2 next = sweep + SWEEP < UNITS        ? uvec2(row, first + SWEEP)
+                               : first_row + stride < rows ? uvec2(row + stride, own_unit)
+                                                           : uvec2(first_row, sweep);
+            load(matrix, type, min(next.x, rows - 1), min(next.y, UNITS - RUN));
         }
-        finish(sums, parity, row < rows, row, y_at, before);
+        if (first_row > start) barrier();
+        finish(sums, row < rows, row, y_at, before);
     }
 }
 

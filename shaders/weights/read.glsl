@@ -58,6 +58,12 @@ Packed load_unit(const uint matrix, const uint type, uint row, uint first, const
     return packed;
 }
 
+// A later unit of a run, with the first one's copy of what their block shares. A loop would keep and decode both copies.
+Packed in_run(const uint type, const Packed first, Packed later) {
+    if (format_of(type).block_units == 1) return later;
+    return Packed(later.piece, first.header, later.words, first.tail, first.factor);
+}
+
 // A unit's numbers, ready for use. Floats stay in `packed`.
 struct Decoded {
     vec4 scales;

@@ -89,9 +89,7 @@ class Builder:
 
     def operand(self, rows: int, width: int) -> Tensor:
         """A temporary in the form that a product reads: f16 on matrix cores."""
-        return self.temporary(
-            rows, width, 2 if self.target.tier == Tier.COOPMAT and rows > self.target.matvec_rows else 4
-        )
+        return self.temporary(rows, width, 2 if self.target.takes_halves(rows) else 4)
 
     def add(
         self,

@@ -73,7 +73,7 @@ def multiply(
     if rotation:
         x, norm = rotate(g, x, rotation, norm), None
     routing = products[0].routing
-    batched = routing.tile_tokens if routing else x.rows > g.target.matvec_rows
+    batched = routing.tile_tokens if routing else not _row_by_row(g, x)
     if not batched:
         for product in products:
             matvec(g, x, y, product, norm)
@@ -84,6 +84,11 @@ def multiply(
                 matmul_small(g, x, y, product)
             else:
                 matmul(g, x, y, _on_device(g, x, product), may_split=fills_y)
+
+
+def _row_by_row(g: Builder, x: Tensor) -> bool:
+    """For a few tokens in f32, a dispatch that made an operand of them would cost more than matrix cores save."""
+    return x.item_bytes == 4 and x.rows <= g.target.matvec_rows
 
 
 def _on_device(g: Builder, x: Tensor, product: Product) -> Product:
@@ -102,7 +107,7 @@ def _side_by_side(g: Builder, x: Tensor, placed: Sequence[tuple[Matrix, int]], *
     # Beside floats, quantized weights would lose their integer path.
     kinds: dict[bool, list[tuple[Part, int]]] = {}
     for matrix, column in placed:
-        apart = (x.rows <= g.target.matvec_rows or g.target.rounds_batches) and matrix.parts[0].type.name in FLOAT_TYPES
+        apart = (_row_by_row(g, x) or g.target.rounds_batches) and matrix.parts[0].type.name in FLOAT_TYPES
         kinds.setdefault(apart, []).extend((part, column + part.rows.start) for part in matrix.parts)
     products = []
     for members in kinds.values():

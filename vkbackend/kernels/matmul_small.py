@@ -39,7 +39,7 @@ def _direct_rows(target: Target, product: Product, tokens: int) -> int:
     """Two strips of rows share the loads of many tokens, if enough workgroups are left to fill the cores."""
     strip = 8 if product.gated else 16
     fills = sum(product.output_rows) >= 2 * strip * _LEAST_SHARE_OF_CORES * target.capabilities.cores
-    return 2 * strip if tokens > 8 and fills else strip
+    return 2 * strip if tokens > (4 if product.gated else 8) and fills else strip
 
 
 def _staged_registers(target: Target, product: Product, tokens: int, rows: int) -> int:

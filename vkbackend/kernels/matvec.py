@@ -33,6 +33,7 @@ class _Work(NamedTuple):
     sums: int
     """Of each thread."""
     staged_unit_bytes: int
+    tokens: int
     registers: int = 0
     """Of each thread, where the device has few."""
 
@@ -70,8 +71,8 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     # enough arithmetic to hide a load, and unrolling it further only slows the compiler.
     slow_compiler = tokens > 1 and target.capabilities.kind == "cpu"
     run = 1 if floats or slow_compiler else min(target.tuning.matvec_run, DECODE_ROWS // tokens)
-    work = _Work(bands, units, gcd(units, run), choices, sums, tokens * (80 if integer else 128))
-    if product.gated and not (tokens == 1 and _has_registers_for_two(target, product, work)):
+    work = _Work(bands, units, gcd(units, run), choices, sums, tokens * (80 if integer else 128), tokens)
+    if product.gated and not (tokens <= 2 and _has_registers_for_two(target, product, work)):
         work = work._replace(run=gcd(units, max(1, run // 2)))
     if target.frugal:
         work = _within_registers(target, product, work)
@@ -80,6 +81,8 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     tiles = {"TOKENS": tokens, "LANES": layout.lanes, "RUN": work.run, "CHUNK": layout.chunk}
     constants = product.constants(inputs.width) | tiles | {"NORM": bool(norm), "INTEGER": integer}
     parameters = {"epsilon": norm.epsilon if norm else 0.0, "choices": y.rows // x.rows}
+    if y.item_bytes == 2:
+        constants["HALF_OUTPUT"] = True
     if pieces:
         constants["PIECES"] = True
         parameters |= {"x_start": pieces.start // 8, "x_stride": pieces.stride // 8}
@@ -139,8 +142,8 @@ def _layout(target: Target, work: _Work, most_threads: int, lanes: int, least_sh
     waves = ceil_div(passes, max(1, _MOST_SWEEPS // sweeps))
     groups = tuple(ceil_div(bands, threads // team * ceil_div(passes, waves)) for bands in work.bands)
 
-    sums_bytes = 8 * work.sums * threads // max(1, min(target.subgroup // BAND, lanes))
-    other_bytes = sums_bytes + 4 * threads // target.subgroup + 64 + 2 * work.staged_unit_bytes
+    sums_bytes = 4 * work.sums * threads // max(1, min(target.subgroup // BAND, lanes))
+    other_bytes = sums_bytes + 4 * work.tokens * threads // target.subgroup + 64 + 2 * work.staged_unit_bytes
     share_bytes, least_bytes = target.shared_bytes(threads), other_bytes + sweep * work.staged_unit_bytes
     allowed = min(max(share_bytes, least_bytes), target.limits.max_compute_shared_memory_size)
     room = max(0, allowed - other_bytes) // work.staged_unit_bytes

@@ -41,9 +41,11 @@ class Target:
     @property
     def matvec_rows(self) -> int:
         """The most tokens that a product takes as f32, a row of weights at a time."""
-        if self.tier < Tier.COOPMAT:
-            return DECODE_ROWS
-        return 1 if self.fills_matrices else self.tuning.handful_least_tokens - 1
+        return DECODE_ROWS if self.tier < Tier.COOPMAT else self.tuning.handful_least_tokens - 1
+
+    def takes_halves(self, rows: int) -> bool:
+        """Whether a product of this many tokens is fastest on matrix cores, once its input is f16."""
+        return self.tier == Tier.COOPMAT and rows > (1 if self.fills_matrices else self.matvec_rows)
 
     @property
     def rounds_batches(self) -> bool:
