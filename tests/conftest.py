@@ -13,8 +13,9 @@ import pytest
 
 from tests.support import bounds, drivers
 from tests.support.kept_devices import borrowing, close_kept_runtimes
+from tests.support.known_layout import emulate_known_layout
 from tests.support.rig import Rig, close_devices
-from tests.support.variants import BASELINES, skip_on_software, slow_except
+from tests.support.variants import BASELINES, real_device, skip_on_software, slow_except
 from vkbackend.device.kompute_runtime import KomputeRuntime
 from vkbackend.device.vulkan_runtime import VulkanRuntime
 
@@ -127,3 +128,22 @@ def make_rig(default_variant):
     yield make
     for rig in rigs:
         rig.close()
+
+
+@pytest.fixture
+def make_direct_rig(make_rig, monkeypatch, validation):
+    """For the kernels that set the elements of their matrices, which a software driver emulates."""
+    emulated = real_device().kind == "cpu"
+    if not emulated and not real_device().has_known_matrix_layout:
+        pytest.skip("these kernels need NVIDIA's layout of matrices")
+
+    def make(limits=None, **facts):
+        rig = make_rig("coopmat2", limits, {"fast_integer_dot": True, **facts})
+        if emulated:
+            emulate_known_layout(rig, monkeypatch)
+        return rig
+
+    yield make
+    if emulated:
+        messages = validation.take_messages().split("Validation Error")[1:]
+        assert [message for message in messages if "maxComputeSharedMemorySize" not in message] == []

@@ -1,6 +1,6 @@
 #version 450
 // Attention's inputs from one projection that has all the heads. See inputs.glsl.
-// Tiers: baseline
+// Tiers: baseline subgroup
 
 #include "../include/common.glsl"
 #include "../cache/layout.glsl"

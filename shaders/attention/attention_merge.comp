@@ -2,7 +2,7 @@
 // Merges the splits' partial results into [token][head][HEAD_SIZE], undoes the values' rotation and applies the gate.
 // Eight neighbouring threads own 64 columns of one head, and TEAMS such teams share out its splits.
 // Rows that only pad the batch become zeros.
-// Tiers: baseline
+// Tiers: baseline subgroup
 
 #include "../include/common.glsl"
 #include "../include/hadamard.glsl"
@@ -74,6 +74,12 @@ void main() {
     }
     [[unroll]] for (uint apart = TEAMS / 2; apart > 0; apart /= 2) {
         if (apart >= p.splits) continue;
+#if TIER >= TIER_SUBGROUP
+        if (8 * apart < SUBGROUP) {
+            merge(subgroupShuffleXor(sums, 8 * apart), partners(merged, 8 * apart));
+            continue;
+        }
+#endif
         if (team >= apart && team < 2 * apart) {
             exchanged[THREAD] = merged;
             exchanged_sums[THREAD] = sums;

@@ -1,7 +1,7 @@
 #version 450
 // The input of a matrix whose weights were rotated: the RMS norm, signs, and a Hadamard transform on each block.
 // With INVERSE it restores an embedding row, and the signs come last. A thread owns one octet of one row.
-// Tiers: baseline
+// Tiers: baseline subgroup
 
 #include "../include/common.glsl"
 #include "../include/hadamard.glsl"
