@@ -42,6 +42,9 @@ uint first_projected = 0;  // the span's first row
 uint key_head_of(uint head) { return GROUPED ? head / RATIO : head % KEY_HEADS; }
 uint value_head_of(uint key_head, uint i) { return GROUPED ? key_head * RATIO + i : key_head + i * KEY_HEADS; }
 
+// Where a batch is cut into chunks, each span starts one of its own, and this is its number.
+uint first_chunk(const uint tokens) { return STEP(first_row) / tokens + step_span - p.first_span; }
+
 // Columns of `projected`.
 uint input_column(uint channel) {
     if (!INTERLEAVED) return p.columns.x + channel;

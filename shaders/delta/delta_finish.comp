@@ -6,6 +6,8 @@
 #include "../include/common.glsl"
 #include "delta.glsl"
 
+layout(constant_id = 10) const uint CHUNK = 0;  // tokens, where the results lie in chunks
+
 INPUT(1, projected);
 INPUT(2, results);
 INPUT(3, norm);
@@ -21,7 +23,8 @@ void main() {
     if (token == OTHER_GROUP) return;
     first_projected = row - token;
     const bool live = token < count && octet < ROW_OCTETS;
-    Octet value = live ? OCTET(results, row * ROW_OCTETS + octet) : ZERO_OCTET;
+    const uint result_row = CHUNK > 0 ? first_chunk(max(CHUNK, 1)) * CHUNK + token : row;
+    Octet value = live ? OCTET(results, result_row * ROW_OCTETS + octet) : ZERO_OCTET;
     squares[THREAD] = squares_of(value);
     barrier();
     if (live) {

@@ -4,14 +4,16 @@ INPUT(1, projected);
 INPUT(2, taps);   // [channel][4], oldest first
 INPUT(3, rates);  // ssm_a for each head, then ssm_dt
 
-float convolved(uint token, uint channel) {
+float input_before(uint token, const uint age, uint channel) {
     const uint position = STEP(position) + token;
+    return age <= token      ? PROJECTED(token - age, input_column(channel))
+           : age <= position ? HISTORY(position - age, channel)
+                             : 0.0;
+}
+
+float convolved(uint token, uint channel) {
     vec4 inputs;
-    UNROLLED(age, 4) {
-        inputs[3 - age] = age <= token      ? PROJECTED(token - age, input_column(channel))
-                          : age <= position ? HISTORY(position - age, channel)
-                                            : 0.0;
-    }
+    UNROLLED(age, 4) inputs[3 - age] = input_before(token, age, channel);
     return silu(dot(inputs, VEC4(taps, channel)));
 }
 

@@ -12,10 +12,11 @@ from vkbackend.kernels.linear import Projection
 SIZE, EPSILON = 128, 1e-6
 
 
-def check_steps(rig, counts, key_heads=2, value_heads=6, gate_scale=1.0):
+def check_steps(rig, counts, key_heads=2, value_heads=6, gate_scale=1.0, outlier=1.0):
     """Steps of these sizes, twice from position 0: first over a state of NaN, then over a stale one."""
     tokens, channels = sum(counts), (2 * key_heads + value_heads) * SIZE
     qkv, gate = rig.normal(tokens, channels), rig.normal(tokens, value_heads * SIZE)
+    qkv[::3, ::100] *= outlier
     beta, alpha = gate_scale * rig.normal(2, tokens, value_heads)
     taps, ssm_dt = rig.normal(channels, CONVOLUTION_TAPS) / 2, rig.normal(value_heads)
     ssm_a = -np.geomspace(0.01, 1, value_heads, dtype=np.float32)
@@ -34,4 +35,7 @@ def check_steps(rig, counts, key_heads=2, value_heads=6, gate_scale=1.0):
             inputs = rig.tensor(projected[span], g.temporary(g.shape.rows, projected.shape[1]))
             y = delta_net(g, Projection(inputs, columns), layer)
             rig.run(g)
-            assert_close(rig.read(y)[:count], expected[span], 1e-3 if y.item_bytes == 2 else 1e-4)
+            # Chunks round their operands to f16, and later tokens meet that in the state.
+            assert_close(
+                rig.read(y)[:count], expected[span], 1e-3 if y.item_bytes == 2 or rig.ran("delta_chunk") else 1e-4
+            )

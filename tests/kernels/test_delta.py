@@ -5,7 +5,7 @@ import pytest
 from tests.kernels.recurring import check_steps
 from tests.support.variants import builds_of, slow_except
 
-VARIANTS = builds_of("delta")
+VARIANTS = builds_of("delta_step", "delta_scan")
 
 
 @pytest.mark.parametrize("variant", slow_except(VARIANTS, "subgroup"))
@@ -30,3 +30,13 @@ def test_gates_far_into_saturation(make_rig, variant):
 def test_as_many_key_heads_as_value_heads_on_the_smallest_device(make_rig, variant):
     limits = {"max_compute_shared_memory_size": 16384, "max_compute_work_group_invocations": 128}
     check_steps(make_rig(variant, limits), [11, 1, 4], key_heads=3, value_heads=3)
+
+
+@pytest.mark.slow
+@pytest.mark.costly
+@pytest.mark.parametrize("variant", ["coopmat2"])
+@pytest.mark.parametrize("case", [{}, {"gate_scale": 60}, {"outlier": 300}, {"value_heads": 2}], ids=str)
+def test_batches_in_chunks_on_matrix_cores(make_rig, variant, case):
+    rig = make_rig(variant, facts={"kind": "discrete"})
+    check_steps(rig, [17, 1, 37, 3, 1, 16, 5, 130], **case)
+    assert rig.ran("delta_chunk_scan") and rig.ran("delta_chunks")

@@ -38,6 +38,16 @@ class DeltaNet(NamedTuple):
         return 4 * self.value_heads * self.size**2
 
 
+class _Call(NamedTuple):
+    """What the dispatches for one group of spans share."""
+
+    group: SpanGroup
+    layer: DeltaNet
+    constants: dict[str, int]
+    tensors: dict[str, Tensor]
+    parameters: dict[str, Any]
+
+
 def delta_net(g: Builder, projected: Projection, layer: DeltaNet) -> Tensor:
     """`projected` holds the convolution's input, the gate, beta and alpha."""
     y = g.operand(projected.tensor.rows, layer.value_heads * layer.size)
@@ -59,18 +69,14 @@ def delta_net(g: Builder, projected: Projection, layer: DeltaNet) -> Tensor:
         "y": y,
     }
     for group in g.shape.groups:
-        (_steps if group.stepwise else _batch)(g, group, layer, constants, tensors, parameters | group.parameters())
+        (_steps if group.stepwise else _batch)(
+            g, _Call(group, layer, constants, tensors, parameters | group.parameters())
+        )
     return y
 
 
-def _steps(
-    g: Builder,
-    group: SpanGroup,
-    layer: DeltaNet,
-    constants: dict[str, int],
-    tensors: dict[str, Tensor],
-    parameters: dict[str, Any],
-) -> None:
+def _steps(g: Builder, call: _Call) -> None:
+    group, layer, constants, tensors, parameters = call
     y = tensors["y"]
     constants = constants | {"TOKENS": group.span_rows, "PADDED": y.rows > 1, "HALF_OUTPUT": y.item_bytes == 2}
     pipeline = first_that_suits(g.target, _step_candidates(g.target, constants))
@@ -87,14 +93,41 @@ def _step_candidates(target: Target, constants: dict[str, int]) -> Iterator[tupl
         yield make_pipeline(target, "delta_step", threads, **constants, STAGED=staged), size * size // threads
 
 
-def _batch(
-    g: Builder,
-    group: SpanGroup,
-    layer: DeltaNet,
-    constants: dict[str, int],
-    tensors: dict[str, Tensor],
-    parameters: dict[str, Any],
-) -> None:
+def _batch(g: Builder, call: _Call) -> None:
+    _, _, constants, tensors, parameters = call
+    y, threads = tensors["y"], g.target.threads(128)
+    results, chunk = _in_chunks(g, call) or (_token_by_token(g, call), 0)
+    finish = make_pipeline(g.target, "delta_finish", threads, **constants, CHUNK=chunk, HALF_OUTPUT=y.item_bytes == 2)
+    groups = ceil_div(y.width // 8, threads), y.rows
+    g.add(finish, groups, tensors | {"results": results}, parameters, bytes=2 * results.size + y.size)
+
+
+def _in_chunks(g: Builder, call: _Call) -> tuple[Tensor, int] | None:
+    """Returns the results and the tokens of a chunk, if the device suits. See shaders/delta/chunks.glsl."""
+    group, layer, constants, tensors, parameters = call
+    target, y, shape = g.target, tensors["y"], g.target.capabilities.matrix_shape
+    if not shape or not target.converts_matrices or not shape[0] == shape[1] <= target.subgroup:
+        return None
+    if y.item_bytes > 2 or target.capabilities.kind == "cpu":  # which takes a minute to compile so many matrices
+        return None
+    chunk = shape[0]
+    chunks, record_bytes = y.rows // chunk + group.spans, 2 * chunk * (3 * layer.size + chunk) + 128
+    records, results = g.temporary(chunks * layer.value_heads, record_bytes, 1), g.temporary(chunks * chunk, y.width)
+    prepare, scan = (
+        make_pipeline(target, name, layer.size, **constants) for name in ("delta_chunks", "delta_chunk_scan")
+    )
+    if records.size > target.limits.max_binding or not (fits(target, prepare) and fits(target, scan)):
+        return None
+    tensors, moved = tensors | {"records": records, "results": results}, records.size + results.size
+    groups = layer.key_heads, ceil_div(group.span_rows, chunk), group.spans
+    g.add(prepare, groups, tensors, parameters, bytes=moved + 4 * y.rows * layer.history.width)
+    groups = target.subgroup // chunk, layer.value_heads, group.spans
+    g.add(scan, groups, tensors, parameters, bytes=moved + results.size, flops=2 * y.rows * layer.state_bytes)
+    return results, chunk
+
+
+def _token_by_token(g: Builder, call: _Call) -> Tensor:
+    group, layer, constants, tensors, parameters = call
     target, tuning, y = g.target, g.target.tuning, tensors["y"]
     mixed, results = g.temporary(y.rows, layer.history.width), g.temporary(y.rows, y.width)
     tensors = tensors | {"mixed": mixed, "gates": g.temporary(y.rows, 4 * layer.value_heads), "results": results}
@@ -114,7 +147,4 @@ def _batch(
             break
     groups = (layer.size * lanes // columns // threads, layer.value_heads, group.spans)
     g.add(scan, groups, tensors, parameters, bytes=mixed.size + results.size, flops=2 * y.rows * layer.state_bytes)
-
-    threads = target.threads(128)
-    finish = make_pipeline(target, "delta_finish", threads, **constants, HALF_OUTPUT=y.item_bytes == 2)
-    g.add(finish, (ceil_div(y.width // 8, threads), y.rows), tensors, parameters, bytes=2 * results.size + y.size)
+    return results
