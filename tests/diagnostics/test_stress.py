@@ -107,6 +107,17 @@ def test_a_cliff_fails(monkeypatch, capsys):
     assert "off its line" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("slow_timings", [1, 100])
+def test_a_step_that_is_slow_only_once_is_no_cliff(monkeypatch, slow_timings):
+    slow = iter([10] * slow_timings)
+    monkeypatch.setattr(stress_module, "LINE_FROM", 1)
+    monkeypatch.setattr(
+        stress_module, "_seconds", lambda _, point, __: (50 + point.depth) * (next(slow, 1) if point.depth == 75 else 1)
+    )
+    assert small_stress(ctx_size=100)["cliff"] == (slow_timings > 1)
+
+
 def timed(slowdown):
     return [Point(1 << n, 1, "direct", 1, 0, True, (1e-4 + 1e-9 * 2**n) * slowdown(1 << n)) for n in range(14, 22)]
 

@@ -32,6 +32,7 @@ LINE_FROM = 16384
 CLIFF = 0.25
 _QWEN35_2B = 8, 2, 256
 _MOST_SEGMENT_EDGES = 6
+_SHORT_STEP_SECONDS, _RETRIES = 0.005, 3
 
 
 @dataclass
@@ -70,10 +71,7 @@ def stress(settings: Settings, file: GGUFFile | None = None, progress: Progress 
             points = _visit(needles, edges, progress)
             longest = bench.device.longest_submission
             largest_binding = bench.device.largest_binding
-    lines = {
-        name: fit_line([point for point in points if point.tokens == tokens and point.depth >= LINE_FROM])
-        for name, tokens in (("decode", 1), ("prefill", needles.batch))
-    }
+    lines = {name: _line_of(points, tokens) for name, tokens in (("decode", 1), ("prefill", needles.batch))}
     placement, cliff = bench.placement, any(line and line.deviation > CLIFF for line in lines.values())
     return {
         "settings": {
@@ -141,6 +139,10 @@ def fit_line(points: list[Point]) -> Line | None:
     return Line(float(fixed), float(per_key), float(np.abs(seconds / line - 1).max()))
 
 
+def _line_of(points: list[Point], tokens: int) -> Line | None:
+    return fit_line([point for point in points if point.tokens == tokens and point.depth >= LINE_FROM])
+
+
 def _shape_of(file: GGUFFile, cache_types: tuple[str, str], target: Target) -> tuple[int, int, int]:
     numbers = Hyperparameters(file.path, file.metadata)
     heads = numbers.count("attention.head_count")
@@ -200,9 +202,20 @@ def _visit(needles: Needles, edges: dict[int, str], progress: Progress | None) -
     bench.set_step(steps[-1][0] - steps[-1][1], steps[-1][1])
     bench.warm_up(programs[-1])
     for index in reversed(range(len(points))):
-        point = points[index]
-        bench.set_step(point.depth - point.tokens, point.tokens)
-        points[index] = replace(point, seconds=bench.seconds(programs[index], 5 if point.depth >= LINE_FROM else 1))
+        points[index].seconds = _seconds(bench, points[index], programs[index])
         if progress:
             progress("Timing", work[-1] - (work[index - 1] if index else 0), work[-1])
+    # A busy host or a hot card slows a step once, and a cliff every time.
+    for _ in range(_RETRIES):
+        lines = {tokens: _line_of(points, tokens) for tokens in (1, needles.batch)}
+        for point, program in zip(points, programs, strict=True):
+            line = lines[point.tokens]
+            if line and line.deviation > CLIFF and point.seconds > line.fixed + line.per_key * point.depth:
+                point.seconds = min(point.seconds, _seconds(bench, point, program))
     return points
+
+
+def _seconds(bench: Workbench, point: Point, program: Program) -> float:
+    bench.set_step(point.depth - point.tokens, point.tokens)
+    once = bench.seconds(program, 1)
+    return bench.seconds(program, 5) if point.depth >= LINE_FROM and once < _SHORT_STEP_SECONDS else once
