@@ -26,6 +26,8 @@ from vkbackend.planning.verdict_file import Outcome, Verdict
 _TOLERANCE = 3e-2
 _STEPS = (64, 64, 64, 4, 1)
 """The tokens of each step of one sequence."""
+_DIRECT_STEPS = (128, 64, 4, 1)
+"""The same tokens, where threads set the elements of matrices: a large batch then has a product of its own."""
 _TOKENS, _DEPTH, _WIDTH = sum(_STEPS), 256, 512
 _SUBNORMAL = 3e-5
 _K_QUANT_SCALES = {"Q4_K": (0, 2), "Q6_K": (208,)}
@@ -42,10 +44,12 @@ class _Family(NamedTuple):
 def check(target: Target, manager: BorrowedManager | None = None) -> Verdict:
     bench, rng = Workbench(target, manager=manager), np.random.default_rng(0)
     families = [make(bench, rng) for make in (_products, _swiglu, _attention, _delta_net)]
+    steps: tuple[int, ...] = _STEPS
     if target.fills_matrices and target.tier == Tier.COOPMAT:  # an f16 cache then has a kernel of its own
         families.append(_attention(bench, rng, "f16"))
-    inputs = [bench.shared(max(_STEPS), family.inputs.shape[1]) for family in families]
-    graphs = {rows: bench.builder(StepShape(rows, _DEPTH)) for rows in _STEPS}
+        steps = _DIRECT_STEPS
+    inputs = [bench.shared(max(steps), family.inputs.shape[1]) for family in families]
+    graphs = {rows: bench.builder(StepShape(rows, _DEPTH)) for rows in steps}
     outputs = {
         rows: [_kept(bench, g, family.build(g, x.slice(0, rows))) for family, x in zip(families, inputs, strict=True)]
         for rows, g in graphs.items()
@@ -61,7 +65,7 @@ def check(target: Target, manager: BorrowedManager | None = None) -> Verdict:
             return Verdict(Outcome.WRONG, "a copy") if echoed.any() else Verdict(Outcome.NOTHING)
         bench.device.prepare([dispatch.pipeline for g in graphs.values() for dispatch in g.dispatches])
         position = 0
-        for rows in _STEPS:
+        for rows in steps:
             span = slice(position, position + rows)
             bench.set_step(position, rows)
             for family, x in zip(families, inputs, strict=True):

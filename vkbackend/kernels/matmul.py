@@ -1,6 +1,7 @@
-"""The product for a batch. See matmul.comp and its _integer, _coop and _direct kin in shaders/matmul."""
+"""The product for a batch. See matmul.comp and its kin in shaders/matmul."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from itertools import product as cartesian
 from math import gcd
 
@@ -22,6 +23,7 @@ _SUM_COST_UNITS, _TOKENS_COST_ROWS = 10, 64
 _SPARE_REGISTERS = 40
 # With more tokens, sharing a decoded tile through shared memory is faster than decoding straight into matrices.
 _MOST_DIRECT_TOKENS = 64
+_TALL_TOKENS, _TALL_ROWS = 128, (128, 112, 96, 80, 64)
 
 
 def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: bool) -> None:
@@ -32,12 +34,15 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
     most_splits = 1
     if may_split and not product.gated:
         most_splits = max(1, min(_MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size))
+    direct = target.fills_matrices and not product.has_floats and units % 4 == 0
     if target.tier < Tier.COOPMAT:
         candidates = (_in_integers if rounds else _in_plain_floats)(target, x, product)
-    elif few and target.fills_matrices and not product.has_floats and units % 4 == 0:
+    elif few and direct:
         candidates = _in_registers(target, x, product)
     else:
         candidates = _on_matrix_cores(target, x, y, product, most_splits)
+        if direct and not product.routing and x.rows % _TALL_TOKENS == 0:
+            candidates = chain(_tall(target, x, product, most_splits), candidates)
     pipeline = first_that_suits(target, candidates)
     tile = dict(pipeline.constants)
     token_tiles = ceil_div(y.rows, tile["TILE_TOKENS"])
@@ -90,15 +95,16 @@ def _best_splits(target: Target, tiles: int, units: int, most: int) -> tuple[flo
     )
 
 
-def _best_rows(target: Target, product: Product, token_tiles: int, units: int, most_splits: int, largest: int) -> int:
+def _best_rows(
+    target: Target, x: Tensor, product: Product, tile_tokens: int, most_splits: int, choices: Iterable[int]
+) -> int:
     """A last round of tiles takes as long as any other, so smaller ones win where they fill it."""
 
     def time(rows: int) -> float:
-        tiles = token_tiles * sum(_row_tiles(product, rows))
-        return (_TOKENS_COST_ROWS + rows) * _best_splits(target, tiles, units, most_splits)[0]
+        tiles = ceil_div(x.rows, tile_tokens) * sum(_row_tiles(product, rows))
+        return (_TOKENS_COST_ROWS + rows) * _best_splits(target, tiles, x.width // UNIT, most_splits)[0]
 
-    three_blocks = [] if product.gated or target.frugal else [3 * largest // 4]
-    return min([largest, *three_blocks, largest // 2], key=time)
+    return min(choices, key=time)
 
 
 def expert_tile_tokens(target: Target, choices: int, experts: int) -> int:
@@ -146,6 +152,13 @@ def _in_registers(target: Target, x: Tensor, product: Product) -> Iterator[tuple
     yield make_pipeline(target, "matmul_direct", threads, **product.constants(x.width), **tile), 0
 
 
+def _tall(target: Target, x: Tensor, product: Product, most_splits: int) -> Iterator[tuple[Pipeline, int]]:
+    """A subgroup of 32 threads takes as many tokens."""
+    rows = _best_rows(target, x, product, _TALL_TOKENS, most_splits, _TALL_ROWS)
+    tile = {"TILE_TOKENS": _TALL_TOKENS, "TILE_ROWS": rows, "TILE_UNITS": 4}
+    yield make_pipeline(target, "matmul_tall", _TALL_TOKENS, **product.constants(x.width), **tile), 0
+
+
 def _on_matrix_cores(
     target: Target, x: Tensor, y: Tensor, product: Product, most_splits: int
 ) -> Iterator[tuple[Pipeline, int]]:
@@ -155,7 +168,8 @@ def _on_matrix_cores(
     # A subgroup holds a fixed number of matrices, so smaller ones make a smaller tile.
     tokens, most_rows = min(tuning.matmul_tokens * m // 16, ceil_power_of_two(x.rows)), tuning.matmul_rows * n // 16
     if not product.routing:
-        most_rows = _best_rows(target, product, ceil_div(y.rows, tokens), x.width // UNIT, most_splits, most_rows)
+        three_blocks = [] if product.gated or target.frugal else [3 * most_rows // 4]
+        most_rows = _best_rows(target, x, product, tokens, most_splits, [most_rows, *three_blocks, most_rows // 2])
     least_subgroups = tuning.matmul_subgroups
     if target.capabilities.kind == "cpu":  # it emulates each matrix, and takes a minute to compile many
         tokens, most_rows, least_subgroups = min(tokens, 4 * m), 4 * n, 4

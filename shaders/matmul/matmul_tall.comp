@@ -1,0 +1,120 @@
+#version 450
+// The product for a large batch. See direct.glsl. x is f16, with whole tiles of tokens; y is f32, or f16 with GATED.
+//
+// A workgroup has 128 threads, and a core holds two, so that one multiplies while the other waits at a barrier.
+// Only the weights pass through shared memory, a page of two units at a time. A subgroup owns 32 tokens, which it loads
+// straight into matrices, for all the tile's rows. With GATED, a matrix of weights has 8 rows of each of the pair.
+// Of every four units of a row, a thread on side 0 stages the first two in turn, and one on side 1 the others.
+// Tiers: coopmat2
+
+#include "../include/common.glsl"
+#include "../include/coopmat.glsl"
+#include "linear.glsl"
+#include "tile.glsl"
+#include "../include/direct.glsl"
+
+INPUT(5, x);
+OUTPUT(6, y);
+
+const uint BLOCKS = TILE_ROWS / 16, TOKEN_BLOCKS = 4;
+const uint MOST_ROWS = 128, STRIDE = 9, PAGE = MOST_ROWS * STRIDE;
+
+// [page][row][side][pair], where a word has the same pair of values from each of a unit's four octets.
+shared uvec4 tile[2 * PAGE];
+
+Packed carried[2][2];
+uvec4 tokens[2][TOKEN_BLOCKS];
+
+// The rows are staged in two shares: the upper or the lower 64, or with GATED those of one matrix.
+#define SIDE (THREAD / BAND % 2)
+#define SHARE_BAND (THREAD / (2 * BAND))
+#define STAGED_ROW(share) ((GATED ? 2 * SHARE_BAND + (share) : 8 * (share) + SHARE_BAND) * BAND + THREAD % BAND)
+#define SHARE_ROW(share) \
+    min(first_row + min(GATED ? SHARE_BAND * BAND + THREAD % BAND : STAGED_ROW(share), TILE_COLUMNS - 1), p.rows[matrix] - 1)
+#define SHARE_TYPE(share) (GATED && (share) == 1 ? TYPE1 : type)
+#define HAS_SHARE(share) (GATED || 64 * (share) < TILE_ROWS)
+#define OWN_TOKEN (first_token + 32 * gl_SubgroupID)
+
+void load_weights(const uint matrix, const uint type, const uint share, uint unit) {
+    UNROLLED(i, 2) {
+        carried[share][i] = load_unit(GATED ? share : matrix, SHARE_TYPE(share), SHARE_ROW(share), unit + 2 * SIDE, i);
+    }
+}
+
+// Once the second page has them, the weights' registers are free for the four units from `next`.
+void stage(const uint matrix, const uint type, const uint share, const uint page, uint unit, uint next) {
+    const Packed packed = in_run(SHARE_TYPE(share), carried[share][0], carried[share][page]);
+    const Decoded decoded = decode_unit(SHARE_TYPE(share), packed, SHARE_ROW(share), unit & ~3u | 2 * SIDE | page);
+    uvec4 halves[4];
+    UNROLLED(octet, 4) halves[octet] = unit_halves(SHARE_TYPE(share), packed, decoded, octet);
+    UNROLLED(pair, 4) {
+        tile[page * PAGE + STAGED_ROW(share) * STRIDE + SIDE * 4 + pair] =
+            uvec4(halves[0][pair], halves[1][pair], halves[2][pair], halves[3][pair]);
+    }
+    if (page == 1) load_weights(matrix, type, share, next);
+}
+
+void load_tokens(const uint page, const uint side, uint unit) {
+    const uint at = (OWN_TOKEN + OWN_LINE) * UNITS * 4 + LANE + HIDDEN_ZERO + 4 * unit;
+    UNROLLED(j, TOKEN_BLOCKS) tokens[side][j] = UVEC4(x, at + (8 * j * UNITS + 2 * side + page) * 4);
+}
+
+// Two threads swap a value, so that each has neighbouring rows of one token, which fill a word.
+void store_gated(vec4 sums, uint y_at, bool in_range) {
+    const vec2 values = vec2(gated(sums.x, sums.z), gated(sums.y, sums.w));
+    const bool odd = OWN_LINE % 2 == 1;
+    const float other = subgroupShuffleXor(odd ? values.x : values.y, 4);
+    const vec2 pair = clamp(odd ? vec2(other, values.y) : vec2(values.x, other), -LARGEST_HALF, LARGEST_HALF);
+    if (in_range) UINT(y, y_at / 2) = packHalf2x16(pair);
+}
+
+void multiply(const uint matrix, const uint type) {
+    UNROLLED(side, 2) load_tokens(0, side, first_unit);
+    UNROLLED(share, 2) if (HAS_SHARE(share)) {
+        load_weights(matrix, type, share, first_unit);
+        stage(matrix, type, share, 0, first_unit, first_unit);
+    }
+    Results sums[8][TOKEN_BLOCKS];
+    UNROLLED(i, BLOCKS) UNROLLED(j, TOKEN_BLOCKS) sums[i][j] = Results(0.0);
+
+    [[dont_unroll]] for (uint unit = first_unit; unit < end_unit; unit += 4) {
+        // Past the end, the last slice is loaded again: cheaper than a branch in the loop.
+        const uint next = min(unit + 4, end_unit - 4);
+        // These are macros, since NVIDIA's compiler takes minutes over matrices that pass through so many calls.
+#define STAGE(share, page) if (HAS_SHARE(share)) stage(matrix, type, share, 1 - page, page == 0 ? unit : next, next);
+#define MULTIPLY(page, side) \
+        UNROLLED(quad, 2) UNROLLED(i, BLOCKS) { \
+            Weights weights; \
+            coopMatLoad(weights, tile, page * PAGE + 16 * i * STRIDE + side * 4 + quad * 2, STRIDE, BY_ROW); \
+            UNROLLED(j, TOKEN_BLOCKS) sums[i][j] = coopMatMulAdd(weights, tokens_of(tokens[side][j], quad), sums[i][j]); \
+        } \
+        load_tokens(1 - page, side, page == 0 ? unit : next);
+#define MULTIPLY_PAGE(page) barrier(); STAGE(0, page) MULTIPLY(page, 0) STAGE(1, page) MULTIPLY(page, 1)
+        MULTIPLY_PAGE(0)
+        MULTIPLY_PAGE(1)
+    }
+
+    const uint token = GROUP.z * p.tokens + OWN_TOKEN + 2 * LANE + (GATED ? OWN_LINE % 2 : 0);
+    const uint y_at = token * p.y_stride + p.columns[matrix] + first_row + OWN_LINE;
+#define OWN_RESULT FLOAT(y, y_at + (8 * j + e % 2) * p.y_stride + 16 * i + e / 2 * 8)
+#define EACH_RESULT(BODY) \
+    REPEAT_8(i, BLOCKS, if (first_row + 16 * i < p.rows[matrix]) UNROLLED(j, TOKEN_BLOCKS) UNROLLED(e, 4) BODY;)
+    if (GATED) {
+        REPEAT_8(i, BLOCKS, UNROLLED(j, TOKEN_BLOCKS) {
+            const vec4 own = vec4(sums[i][j][0], sums[i][j][1], sums[i][j][2], sums[i][j][3]);
+            store_gated(own, y_at + 8 * j * p.y_stride + 8 * i, first_row + 8 * i < p.rows[0]);
+        })
+    } else {
+        if (ADD) { EACH_RESULT(sums[i][j][e] += OWN_RESULT) }
+        EACH_RESULT(OWN_RESULT = sums[i][j][e])
+    }
+}
+
+void main() {
+    find_tile();
+    if (GATED) {
+        multiply(0, TYPE0);
+    } else {
+        WITH_MATRIX(tile_matrix, multiply)
+    }
+}
