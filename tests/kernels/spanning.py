@@ -55,9 +55,9 @@ class SharedLayer:
                 write_inputs(g, g.shape.groups[0], inputs, self._layer)
                 self.rig.run(g)
 
-    def check(self, *spans, **shape):
+    def check(self, *spans, rows=ROWS, **shape):
         """Each span is held to the bound alone, so that a short one can't hide. Returns the kernels' names."""
-        g, inputs = self._begin(spans, StepShape(ROWS, TOKENS, **shape))
+        g, inputs = self._begin(spans, StepShape(rows, TOKENS, **shape))
         y = attention(g, inputs, self._layer)
         self.rig.run(g)
         parts = np.split(self.rig.read(y), np.cumsum([span.count for span in spans]))
@@ -74,7 +74,7 @@ class SharedLayer:
             rows.append(np.hstack(parts))
         *columns, width = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
         g = Builder(self.rig.target, self._state, shape)
-        return g, Projection(self.rig.tensor(np.vstack(rows), g.temporary(ROWS, width)), tuple(columns))
+        return g, Projection(self.rig.tensor(np.vstack(rows), g.temporary(shape.rows, width)), tuple(columns))
 
     def _expected(self, span):
         """Each token is given only the keys that it sees, and stands as their last."""

@@ -1,11 +1,11 @@
 """The attention kernels whose threads set the elements of their matrices. A software driver emulates those."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.kernels.attending import Layer
 from tests.kernels.spanning import SharedLayer, Span
-from tests.support.known_layout import emulate_known_layout
-from tests.support.variants import real_device
 from vkbackend.kernels.attention import Sight
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("variant", ["coopmat2"])]
@@ -15,17 +15,8 @@ KERNELS = {64: "attention_direct", 256: "attention_direct", 512: "attention_wide
 
 
 @pytest.fixture
-def rig(make_rig, variant, monkeypatch, validation):
-    if real_device().kind != "cpu":
-        if not real_device().has_known_matrix_layout:
-            pytest.skip("these kernels need NVIDIA's layout of matrices")
-        yield make_rig(variant)
-        return
-    rig = make_rig(variant)
-    emulate_known_layout(rig, monkeypatch)
-    yield rig
-    messages = validation.take_messages().split("Validation Error")[1:]
-    assert [message for message in messages if "maxComputeSharedMemorySize" not in message] == []
+def rig(make_direct_rig, variant):
+    return make_direct_rig()
 
 
 def check(layer, kernel, *steps):
@@ -41,6 +32,28 @@ def check(layer, kernel, *steps):
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_batches(rig, size):
     check(Layer(rig, 400, size=size), "attention_direct", (0, 29), (90, 32), (370, 30))
+
+
+@pytest.mark.costly("64-q4_0-coopmat2", "128-f16-coopmat2", "128-q5_1-coopmat2", "256-f16-coopmat2")
+@pytest.mark.parametrize(("size", "kind"), [(64, "q4_0"), (128, "f16"), (128, "q5_1"), (256, "f16"), (256, "q8_0")])
+def test_decoding(rig, size, kind):
+    rig.target = replace(rig.target, kv_splits=2)
+    check(Layer(rig, 700, (kind, kind), size=size), "attention_decode", (0, 1), (130, 2), (699, 1))
+
+
+@pytest.mark.costly("64-100-coopmat2", "256-0-coopmat2", "256-100-coopmat2")
+@pytest.mark.parametrize("sliding", [0, 100])
+@pytest.mark.parametrize("size", [64, 256])
+def test_several_sequences_decode(rig, size, sliding):
+    rig.target = replace(rig.target, kv_splits=2)
+    layer = SharedLayer(rig, size, sliding=sliding)
+    layer.write(250, 0, 127)
+    assert "attention_decode" in layer.check(Span(2, 127, 1), Span(0, 250, 1), Span(1, 0, 1), rows=4, lanes=4)
+
+
+@pytest.mark.costly
+def test_decoding_resumes_over_segments(rig):
+    check(Layer(rig, 700, size=128, segment_tokens=256), "attention_decode", (255, 2), (699, 1))
 
 
 @pytest.mark.costly("4-q8_0-coopmat2")

@@ -12,6 +12,7 @@ from vkbackend.kernels.target import Target, ceil_div, ceil_power_of_two, floor_
 
 _SCALAR_THREADS = 128
 _MOST_HELD = 16
+_MOST_DECODE_ROWS = 8
 # For addresses, and for decoding an octet.
 _SPARE_REGISTERS = 40
 # By head size: the subgroups, the strips of each, the keys of a tile, and the chunks of the queries in registers.
@@ -59,16 +60,26 @@ def _for_batches(target: Target, constants: dict[str, int], rows: int) -> Iterat
 
 
 def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Pipeline | None:
-    """See attention_direct.comp and attention_wide.comp in shaders/attention."""
+    """See attention_direct.comp, attention_decode.comp and attention_wide.comp in shaders/attention."""
     head_size, latent = constants["HEAD_SIZE"], constants.get("LATENT")
     if head_size == (576 if latent else 512) and not constants["PART"]:
         tile = {"TILE_ROWS": 16 if rows <= 16 else 32, "TILE_KEYS": 32}
         return make_pipeline(target, "attention_wide", 8 * target.subgroup, **constants, **tile)
-    if decoding or latent or head_size not in _DIRECT_TILES or not _reads_halves(constants):
+    if latent or head_size not in _DIRECT_TILES:
+        return None
+    if rows <= _MOST_DECODE_ROWS and decoding and not constants["PART"]:
+        return _for_decoding(target, constants)
+    if decoding or not _reads_halves(constants):
         return None
     subgroups, strips, keys, held = _DIRECT_TILES[head_size]
     tile = {"TILE_ROWS": 16 * strips * subgroups, "TILE_KEYS": keys, "HELD": held}
     return make_pipeline(target, "attention_direct", subgroups * target.subgroup, **constants, **tile)
+
+
+def _for_decoding(target: Target, constants: dict[str, int]) -> Pipeline:
+    """A subgroup's tile is as large as its registers can have on the way from memory."""
+    tile = {"TILE_ROWS": 16, "TILE_KEYS": 16 if constants["HEAD_SIZE"] > 128 else 32}
+    return make_pipeline(target, "attention_decode", target.threads(4 * target.subgroup), **constants, **tile)
 
 
 def _reads_halves(constants: dict[str, int]) -> bool:
