@@ -77,3 +77,11 @@ def test_biases_and_the_clamped_activation(make_rig, variant, tokens):
         skip_on_software()
     rig = make_rig(variant, None, {"fast_integer_dot": variant in ("integer", "int8")})
     check_mixture(rig, variant, rig.normal(tokens, TOTAL + 1), clamped=True)
+
+
+@pytest.mark.slow
+def test_tiles_shrink_where_their_spare_rows_would_pass_a_binding(make_rig):
+    for binding, tile in ((1 << 20, 64), (384 << 10, 32)):
+        rig = make_rig(limits={"max_storage_buffer_range": binding}, facts={"kind": "discrete"})
+        check_mixture(rig, rig.variant, rig.normal(84, TOTAL + 1))
+        assert rig.ran("group_choices")[0]["TILE"] == tile

@@ -11,7 +11,7 @@ from vkbackend.kernels.linear_shape import Product, Routing
 from vkbackend.kernels.matmul import expert_tile_tokens
 from vkbackend.kernels.router import Router
 from vkbackend.kernels.rows import Norm
-from vkbackend.kernels.target import DECODE_ROWS, ceil_div
+from vkbackend.kernels.target import DECODE_ROWS, Target, ceil_div, halvings
 from vkbackend.kernels.weights import Matrix
 
 MOST_EXPERTS, MOST_USED = 1024, 64
@@ -83,9 +83,7 @@ def add_experts(
 
     table, rows, tile = choices, choices.rows, 0
     if x.rows > DECODE_ROWS:
-        tile = expert_tile_tokens(target, choices.rows, experts.total)
-        # At worst, every expert in use leaves all but one slot of its last tile empty.
-        tiles = (choices.rows + min(experts.total, choices.rows) * (tile - 1)) // tile
+        tile, tiles = _tiles(target, choices.rows, experts.total, 4 * max(x.width, experts.down.width))
         table, rows = g.temporary(tiles, 1 + tile), tiles * tile
         tensors |= {"routing": table, "slots": g.temporary(choices.rows, 1)}
         constants = {"EXPERTS": experts.total, "USED": experts.used, "TILE": tile}
@@ -112,3 +110,13 @@ def add_experts(
         {"quads": x.width // 4, "gate_stride": router.tensor.width, "gate_column": router.columns[-1]},
         bytes=(experts.used + 2) * (y or x).size,
     )
+
+
+def _tiles(target: Target, choices: int, experts: int, row_bytes: int) -> tuple[int, int]:
+    """Returns a tile's tokens and the number of tiles. Smaller ones need fewer spare rows, where a binding is short."""
+    for tile in halvings(expert_tile_tokens(target, choices, experts), 16):
+        # At worst, every expert in use leaves all but one slot of its last tile empty.
+        tiles = (choices + min(experts, choices) * (tile - 1)) // tile
+        if tiles * tile * row_bytes <= target.limits.max_binding:
+            break
+    return tile, tiles
