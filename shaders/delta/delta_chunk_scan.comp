@@ -44,7 +44,7 @@ Right staged_block(uint page, const uint plane, const uint i) {
     return block;
 }
 
-// Leaves the next chunk's U in `changes`.
+// Leaves the next chunk's U in `changes`. It can't be loaded sooner: lavapipe takes a copy of a matrix for the original.
 Sums scan(uint page, uint next) {
     Sums outputs = ZERO_SUMS;
     Left rounded;
