@@ -83,11 +83,9 @@ def test_many_texts_share_steps_and_get_what_they_get_alone(architecture):
     texts = [TEXTS[1][: 1 + 7 * index % 23] + str(index) for index in range(40)]
     with loaded(generated(architecture), ubatch_size=128 if architecture == "bert" else 32) as model:
         alone, before = np.array([model.embed(text) for text in texts]), sum(model._engine.program_counts())
-        # These are submitted at once. With more, the steps would depend on how soon the caller's thread wakes.
-        model.embed(first := texts[:8])
-        steps, tokens = sum(model._engine.program_counts()) - before, sum(len(model.tokenize(text)) for text in first)
-        assert steps <= max(len(first) / 4, tokens / model._engine.plan.settings.ubatch_size) + 1
         assert_close(model.embed(texts), alone, 1e-5)
+        steps, tokens = sum(model._engine.program_counts()) - before, sum(len(model.tokenize(text)) for text in texts)
+        assert steps <= max(len(texts) / 4, tokens / model._engine.plan.settings.ubatch_size) + 1
         with ThreadPoolExecutor(4) as threads:
             assert_close(np.array(list(threads.map(model.embed, texts))), alone, 1e-5)
         assert model.embed([]).shape == (0, alone.shape[1])
