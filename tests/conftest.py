@@ -137,8 +137,8 @@ def make_direct_rig(make_rig, monkeypatch, validation):
     if not emulated and not real_device().has_known_matrix_layout:
         pytest.skip("these kernels need NVIDIA's layout of matrices")
 
-    def make(limits=None, **facts):
-        rig = make_rig("coopmat2", limits, {"fast_integer_dot": True, **facts})
+    def make(**facts):
+        rig = make_rig("coopmat2", facts=facts)
         if emulated:
             emulate_known_layout(rig, monkeypatch)
         return rig
