@@ -31,7 +31,7 @@ uvec4 source_piece(uint at) { return uvec4(source_pair(at), source_pair(at + 8))
 
 shared uint factors[THREADS];
 
-// All zeros is a zero scale, or zero codes, in every type.
+// All zeros is a zero scale in every type but MXFP4, where each value is then 2^-128.
 Packed pack(const Format format, uint row, uint unit) {
     Packed packed;
     UNROLLED(i, 8) packed.piece[i] = uvec4(0);
