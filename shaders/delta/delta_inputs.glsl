@@ -19,7 +19,7 @@ float convolved(uint token, uint channel) {
 
 vec2 decay_and_beta(uint token, uint head) {
     const float alpha = PROJECTED(token, alpha_column(head)) + FLOAT(rates, VALUE_HEADS + head);
-    const float softplus = alpha > 20.0 ? alpha : log(1.0 + exp(alpha));
+    const float softplus = mix(log(1.0 + exp(min(alpha, 20.0))), alpha, alpha > 20.0);
     return vec2(exp(FLOAT(rates, head) * softplus), SIGMOID(PROJECTED(token, beta_column(head))));
 }
 
