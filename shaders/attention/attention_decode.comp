@@ -1,5 +1,5 @@
 #version 450
-// Flash attention for up to 8 query rows of a KV head, with keys and values decoded straight into matrices.
+// Flash attention for tiles of 8 query rows, with keys and values decoded straight into matrices.
 // See attention.glsl for the layout, and direct.glsl for which elements a thread holds. Queries are f16.
 //
 // The subgroups take the split's tiles in turn, and meet only at the end. Keys, and then the values' dimensions, are the

@@ -52,6 +52,12 @@ def test_several_sequences_decode(rig, size, sliding):
 
 
 @pytest.mark.costly
+def test_drafts_take_several_tiles_of_rows(rig):
+    rig.target = replace(rig.target, kv_splits=2)
+    check(Layer(rig, 400, heads=12, size=256), "attention_decode", (0, 2), (126, 3), (396, 4))
+
+
+@pytest.mark.costly
 def test_decoding_resumes_over_segments(rig):
     check(Layer(rig, 700, size=128, segment_tokens=256), "attention_decode", (255, 2), (699, 1))
 

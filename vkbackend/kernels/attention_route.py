@@ -96,7 +96,7 @@ def _route(target: Target, format: CacheFormat, group_heads: int, group: SpanGro
     if group.ragged:  # each span starts a tile of its own
         query_rows = align_up(rows, tile_rows) + (group.spans - 1) * tile_rows
     else:
-        query_rows = align_up(rows, tile["MATRIX_M"] if pipeline else tile_rows)
+        query_rows = align_up(rows, min(tile["MATRIX_M"], tile_rows) if pipeline else tile_rows)
     row_tiles, all_rows = ceil_div(query_rows, tile_rows), group.lanes * format.kv_heads * query_rows
     groups = row_tiles * format.kv_heads
 

@@ -12,7 +12,7 @@ from vkbackend.kernels.target import Target, ceil_div, ceil_power_of_two, floor_
 
 _SCALAR_THREADS = 128
 _MOST_HELD = 16
-_MOST_DECODE_ROWS = 8
+_DECODE_ROWS, _MOST_DECODE_TILES = 8, 3
 # For addresses, and for decoding an octet.
 _SPARE_REGISTERS = 40
 # By head size: the subgroups, the strips of each, the keys of a tile, and the chunks of the queries in registers.
@@ -25,6 +25,8 @@ def on_matrix_cores(target: Target, constants: dict[str, int], rows: int, decodi
         return pipeline
     if target.converts_matrices and not constants.get("LATENT"):  # whose queries wouldn't fit in registers
         return _in_registers(target, constants, rows, decoding)
+    if not decoding and (pipeline := _in_whole_strips(target, constants, rows)) and fits(target, pipeline):
+        return pipeline
     candidates = [each for each in _staged(target, constants, rows, decoding) if fits(target, each[0])]
     return first_that_suits(target, candidates) if candidates else None
 
@@ -67,7 +69,9 @@ def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool
         return make_pipeline(target, "attention_wide", 8 * target.subgroup, **constants, **tile)
     if latent or head_size not in _DIRECT_TILES:
         return None
-    if rows <= _MOST_DECODE_ROWS and decoding and not constants["PART"]:
+    # Each further tile of rows decodes the keys again, which only the largest heads in f16 repay.
+    tiles = _MOST_DECODE_TILES if head_size > 128 and _reads_halves(constants) else 1
+    if rows <= tiles * _DECODE_ROWS and decoding and not constants["PART"]:
         return _for_decoding(target, constants)
     if decoding or not _reads_halves(constants):
         return None
@@ -78,7 +82,7 @@ def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool
 
 def _for_decoding(target: Target, constants: dict[str, int]) -> Pipeline:
     """A subgroup's tile is as large as its registers can have on the way from memory."""
-    tile = {"TILE_ROWS": 16, "TILE_KEYS": 16 if constants["HEAD_SIZE"] > 128 else 32}
+    tile = {"TILE_ROWS": _DECODE_ROWS, "TILE_KEYS": 16 if constants["HEAD_SIZE"] > 128 else 32}
     return make_pipeline(target, "attention_decode", target.threads(4 * target.subgroup), **constants, **tile)
 
 
@@ -111,6 +115,23 @@ def _in_registers(target: Target, constants: dict[str, int], rows: int, decoding
             return pipeline
         keys, strips = (keys // 2, strips) if keys > max(k, 16) else (keys, strips // 2)
     return None
+
+
+def _in_whole_strips(target: Target, constants: dict[str, int], rows: int) -> Pipeline | None:
+    """See attention_staged.comp. It needs registers for all the queries, and for a tile of keys and one of values."""
+    assert target.capabilities.matrix_shape
+    (m, n, k), head_size = target.capabilities.matrix_shape, constants["HEAD_SIZE"]
+    if target.frugal or constants.get("LATENT") or not _reads_halves(constants) or head_size <= 64:
+        return None
+    # A software driver emulates each matrix, and takes long to compile many.
+    emulated, strips = target.capabilities.kind == "cpu", 8 if head_size > 128 else 4
+    threads, keys = strips * target.subgroup, 16 if emulated else 128 // strips
+    if head_size > n * MOST_BLOCKS**2 or target.subgroup // m not in (1, 2):
+        return None
+    if rows <= (strips - 1) * m or threads != target.threads(threads):
+        return None
+    tile = {"TILE_ROWS": strips * m, "TILE_KEYS": keys, "HELD": 0 if emulated else min(_MOST_HELD, head_size // k)}
+    return make_pipeline(target, "attention_staged", threads, **constants, **tile, WHOLE_STRIPS=True)
 
 
 def _staged(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Iterator[tuple[Pipeline, int]]:
