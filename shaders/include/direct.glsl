@@ -12,6 +12,7 @@
 #define OWN_LINE (gl_SubgroupInvocationID / 4)
 #define LANE (gl_SubgroupInvocationID % 4)
 #define OWN_UNIT(first) ((first) + LANE)
+#define ELEMENTS(results) vec4(results[0], results[1], results[2], results[3])
 #define SET_PAIR(target, pair, word) UNROLLED(i, 2) target[2 * (pair) + i] = unpackFloat2x16(word)[i]
 
 // Each takes one quad of the thread's octets.
@@ -25,4 +26,12 @@ Tokens tokens_of(uvec4 octet, const uint quad) {
     Tokens tokens;
     UNROLLED(pair, 2) SET_PAIR(tokens, pair, octet[2 * quad + pair]);
     return tokens;
+}
+
+// From a thread's results for one row and two tokens, a word with two neighbouring rows of one token, as halves.
+// A thread on an even line gets the first token, and starts at its own row. The next line's gets the second.
+uint rows_in_a_word(vec2 values) {
+    const bool odd = OWN_LINE % 2 == 1;
+    const float other = subgroupShuffleXor(odd ? values.x : values.y, 4);
+    return packHalf2x16(clamp(odd ? vec2(other, values.y) : vec2(values.x, other), -LARGEST_HALF, LARGEST_HALF));
 }

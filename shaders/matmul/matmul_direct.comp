@@ -13,6 +13,8 @@
 #include "tile.glsl"
 #include "../include/direct.glsl"
 
+layout(constant_id = 16) const bool HAS_SLOTS = false;  // in the routing table
+
 INPUT(5, x);
 OUTPUT(6, y);
 
@@ -25,7 +27,6 @@ shared uvec4 tile[2 * PAGE];
 Packed loaded[LINES];
 uvec4 carried_x[X_ROUNDS];
 uint gathered_rows[X_ROUNDS];
-Results sums[BLOCKS][TOKEN_BLOCKS];
 
 #define X_TOKEN(round) (((round) * THREADS + THREAD) / 16 % TILE_TOKENS)
 #define OWN_TYPE(line) (GATED && (line) % 2 == 1 ? TYPE1 : type)
@@ -47,24 +48,38 @@ void load_weights(const uint matrix, const uint type, uint unit) {
     }
 }
 
-void load_x(uint unit) {
-    UNROLLED(round, X_ROUNDS) {
+void load_x(uint unit, const uint blocks) {
+    UNROLLED(round, X_ROUNDS) if (round * THREADS < 128 * blocks) {
         const uint row = ROUTED && GATED ? gathered_rows[round] : first_token + X_TOKEN(round);
         carried_x[round] = UVEC4(x, (row * UNITS + unit + THREAD % 4) * 4 + THREAD / 4 % 4);
     }
 }
 
-void stage_x(uint page) {
-    UNROLLED(round, X_ROUNDS) {
+void stage_x(uint page, const uint blocks) {
+    UNROLLED(round, X_ROUNDS) if (round * THREADS < 128 * blocks) {
         const uint item = round * THREADS + THREAD;
         if (PAGE % THREADS == 0 || item < PAGE) tile[page + (item ^ (THREAD / 16 % 2 * 4))] = carried_x[round];
     }
 }
 
-void multiply(const uint matrix, const uint type) {
+void store_gated(vec4 sums, const uint i, const uint j) {
+    const uint own = min(own_row(2 * i), p.rows[0] - 1), odd = OWN_LINE % 2, row = own_row(2 * i) - odd;
+    const uint word = rows_in_a_word(vec2(GATED_ROW(sums.x, sums.z, own), GATED_ROW(sums.y, sums.w, own)));
+    if (row < p.rows[0]) UINT(y, y_index(own_token(j, odd), row) / 2) = word;
+}
+
+#define EACH_BLOCK(j) UNROLLED(j, TOKEN_BLOCKS) if (j < blocks)
+#define EACH_RESULT UNROLLED(i, BLOCKS) EACH_BLOCK(j) UNROLLED(e, 4)
+#define IN_RANGE (own_row(2 * i + e / 2) < p.rows[matrix])
+#define OWN_RESULT FLOAT(y, y_index(own_token(j, e % 2), own_row(2 * i + e / 2)))
+
+// For the tile's first blocks of 8 tokens.
+void multiply(const uint matrix, const uint type, const uint blocks) {
+    Results sums[BLOCKS][TOKEN_BLOCKS];
+    EACH_RESULT sums[i][j][e] = ADD && IN_RANGE ? OWN_RESULT : 0.0;
     load_weights(matrix, type, first_unit);
-    load_x(first_unit);
-    stage_x(0);
+    load_x(first_unit, blocks);
+    stage_x(0, blocks);
     uint page = 0;
     [[dont_unroll]] for (uint unit = first_unit; unit < end_unit; unit += 4, page ^= PAGE) {
         // Past the end, the last slice is loaded again: cheaper than a branch in the loop.
@@ -76,13 +91,13 @@ void multiply(const uint matrix, const uint type) {
             present[line] = loaded[line];
             decoded[line] = decode_unit(OWN_TYPE(line), present[line], own_row(line), OWN_UNIT(unit));
         }
-        load_x(next);
+        load_x(next, blocks);
         UNROLLED(octet, 4) {
             uvec4 halves[LINES];
             UNROLLED(line, LINES) halves[line] = unit_halves(OWN_TYPE(line), present[line], decoded[line], octet);
             if (octet == 0) load_weights(matrix, type, next);
             const uint at = page + 16 * OWN_LINE + OWN_UNIT(4 * (octet ^ OWN_LINE % 2));
-            UNROLLED(j, TOKEN_BLOCKS) {
+            EACH_BLOCK(j) {
                 const uvec4 tokens = tile[at + 128 * j];
                 UNROLLED(quad, 2) UNROLLED(i, BLOCKS) {
                     const Weights weights = weights_of(halves[2 * i], halves[2 * i + 1], quad);
@@ -90,34 +105,36 @@ void multiply(const uint matrix, const uint type) {
                 }
             }
         }
-        stage_x(page ^ PAGE);
+        stage_x(page ^ PAGE, blocks);
+    }
+    if (GATED) {
+        EACH_BLOCK(j) UNROLLED(i, BLOCKS) store_gated(ELEMENTS(sums[i][j]), i, j);
+    } else {
+        EACH_RESULT if (IN_RANGE) OWN_RESULT = sums[i][j][e];
     }
 }
 
-// Two threads swap a value, so that each has neighbouring rows of one token, which fill a word.
-void store_gated(const uint i, const uint j) {
-    const uint own = min(own_row(2 * i), p.rows[0] - 1);
-    const vec2 values = vec2(GATED_ROW(sums[i][j][0], sums[i][j][2], own), GATED_ROW(sums[i][j][1], sums[i][j][3], own));
-    const uint odd = OWN_LINE % 2, row = own_row(2 * i) - odd;
-    const float other = subgroupShuffleXor(odd == 1 ? values.x : values.y, 4);
-    const vec2 pair = clamp(odd == 1 ? vec2(other, values.y) : vec2(values.x, other), -LARGEST_HALF, LARGEST_HALF);
-    if (row < p.rows[0]) UINT(y, y_index(own_token(j, odd), row) / 2) = packHalf2x16(pair);
-}
+void multiply(const uint matrix, const uint type) { multiply(matrix, type, TOKEN_BLOCKS); }
 
-#define EACH_RESULT UNROLLED(i, BLOCKS) UNROLLED(j, TOKEN_BLOCKS) UNROLLED(e, 4)
-#define IN_RANGE (own_row(2 * i + e / 2) < p.rows[tile_matrix])
-#define OWN_RESULT FLOAT(y, y_index(own_token(j, e % 2), own_row(2 * i + e / 2)))
+// An expert's tokens seldom fill its tile. A loop can't skip blocks cheaply, so there is one for each of a few counts.
+#define IF_FITS(blocks) \
+    if ((blocks) > 0 && (blocks) < TOKEN_BLOCKS && SLOT(first_token + 8 * (blocks)) == SPARE_SLOT) { \
+        multiply(0, TYPE0, blocks); \
+        return; \
+    }
 
 void main() {
     if (ROUTED) { RETURN_UNLESS_BOUND(ROUTING(GROUP.x)); }
     find_tile();
     if (ROUTED && GATED) UNROLLED(round, X_ROUNDS) gathered_rows[round] = x_row_of(X_TOKEN(round));
-    EACH_RESULT sums[i][j][e] = ADD && IN_RANGE ? OWN_RESULT : 0.0;
+    if (HAS_SLOTS) {
+        IF_FITS(TOKEN_BLOCKS / 4)
+        IF_FITS(TOKEN_BLOCKS / 2)
+        IF_FITS(TOKEN_BLOCKS - TOKEN_BLOCKS / 4)
+    }
     if (GATED) {
         multiply(0, TYPE0);
-        UNROLLED(j, TOKEN_BLOCKS) UNROLLED(i, BLOCKS) store_gated(i, j);
     } else {
         WITH_MATRIX(tile_matrix, multiply)
-        EACH_RESULT if (IN_RANGE) OWN_RESULT = sums[i][j][e];
     }
 }

@@ -6,6 +6,8 @@
 #include "matmul_small.glsl"
 #include "../include/direct.glsl"
 
+layout(constant_id = 15) const bool FEW_TOKENS = false;  // at most 4
+
 // A matrix's lower half is the next 8 rows, or with GATED the same 8 of the second matrix.
 const uint STRIP_ROWS = GATED ? 8 : 16, STRIPS = ROWS / STRIP_ROWS, LINES = 2 * STRIPS;
 const uint BLOCKS = TOKENS / 8, SWEEP = 4 * SUBGROUPS;
@@ -25,16 +27,17 @@ void load_weights(const uint matrix, const uint type, uint first) {
     }
 }
 
-// Threads past the last token repeat it, and their sums are never read.
+// Threads past the last token repeat it, or with FEW_TOKENS load nothing. Their sums are never read.
 void load_x(uint first) {
     UNROLLED(block, BLOCKS) {
         const uint at = (min(block * 8 + OWN_LINE, p.tokens - 1) * UNITS + OWN_UNIT(first)) * 4;
-        UNROLLED(octet, 4) loaded_x[block][octet] = UVEC4(x, at + octet);
+        if (!FEW_TOKENS || OWN_LINE < p.tokens) UNROLLED(octet, 4) loaded_x[block][octet] = UVEC4(x, at + octet);
     }
 }
 
 void multiply(const uint matrix, const uint type) {
     load_weights(matrix, type, min(4 * gl_SubgroupID, UNITS - 4));
+    UNROLLED(octet, 4) loaded_x[0][octet] = uvec4(0);
     UNROLLED(strip, STRIPS) UNROLLED(block, BLOCKS) sums[strip][block] = Results(0.0);
     [[dont_unroll]] for (uint first = 4 * gl_SubgroupID; first < UNITS; first += SWEEP) {
         load_x(first);

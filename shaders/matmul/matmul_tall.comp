@@ -59,13 +59,9 @@ void load_tokens(const uint page, const uint side, uint unit) {
     UNROLLED(j, TOKEN_BLOCKS) tokens[side][j] = UVEC4(x, at + (8 * j * UNITS + 2 * side + page) * 4);
 }
 
-// Two threads swap a value, so that each has neighbouring rows of one token, which fill a word.
 void store_gated(vec4 sums, uint y_at, bool in_range) {
-    const vec2 values = vec2(gated(sums.x, sums.z), gated(sums.y, sums.w));
-    const bool odd = OWN_LINE % 2 == 1;
-    const float other = subgroupShuffleXor(odd ? values.x : values.y, 4);
-    const vec2 pair = clamp(odd ? vec2(other, values.y) : vec2(values.x, other), -LARGEST_HALF, LARGEST_HALF);
-    if (in_range) UINT(y, y_at / 2) = packHalf2x16(pair);
+    const uint word = rows_in_a_word(vec2(gated(sums.x, sums.z), gated(sums.y, sums.w)));
+    if (in_range) UINT(y, y_at / 2) = word;
 }
 
 void multiply(const uint matrix, const uint type) {
@@ -101,8 +97,7 @@ void multiply(const uint matrix, const uint type) {
     REPEAT_8(i, BLOCKS, if (first_row + 16 * i < p.rows[matrix]) UNROLLED(j, TOKEN_BLOCKS) UNROLLED(e, 4) BODY;)
     if (GATED) {
         REPEAT_8(i, BLOCKS, UNROLLED(j, TOKEN_BLOCKS) {
-            const vec4 own = vec4(sums[i][j][0], sums[i][j][1], sums[i][j][2], sums[i][j][3]);
-            store_gated(own, y_at + 8 * j * p.y_stride + 8 * i, first_row + 8 * i < p.rows[0]);
+            store_gated(ELEMENTS(sums[i][j]), y_at + 8 * j * p.y_stride + 8 * i, first_row + 8 * i < p.rows[0]);
         })
     } else {
         if (ADD) { EACH_RESULT(sums[i][j][e] += OWN_RESULT) }

@@ -3,7 +3,7 @@
 //
 // A team of 8 x LANES threads owns a band of rows: each thread one row, and RUN units in every LANES * RUN.
 // A workgroup stages x in shared memory once, then strides over the bands. A row too long for that is staged in chunks.
-// With INTEGER, x is staged in fixed point.
+// With INTEGER, x is staged in fixed point: in 16 bits, or with BYTES in 8.
 //
 // With ROUTED, each choice of an expert is one step along the grid's second axis, and one row of y.
 // With PIECES too, a token chooses every expert in turn, and has a piece of x for each.
@@ -35,6 +35,9 @@ layout(constant_id = 17) const bool NORM = false;
 layout(constant_id = 18) const bool INTEGER = false;
 layout(constant_id = 24) const bool PIECES = false;
 layout(constant_id = 25) const bool HALF_OUTPUT = false;  // needs subgroups
+layout(constant_id = 27) const bool BYTES = false;        // needs INTEGER
+layout(constant_id = 28) const bool LOADS_AHEAD = false;  // of the next run, before this one is used
+
 
 INPUT(5, x);
 INPUT(6, norm);
@@ -50,7 +53,7 @@ const uint SQUARE_PARTS = THREADS / SUBGROUP;
 const uint SHUFFLED = 1, SQUARE_PARTS = THREADS;
 #endif
 const uint OWN_TOKENS = CEIL_DIV(TOKENS, LANES);  // that a thread writes
-const uint PLANES = INTEGER ? 4 : 8;              // 16-byte words that a unit of x takes
+const uint PLANES = BYTES ? 2 : INTEGER ? 4 : 8;  // 16-byte words that a unit of x takes
 const uint PLANE = CHUNK + 2;                     // padded against bank conflicts
 #define BAND_ROW (THREAD % BAND)
 #define LANE (THREAD % TEAM / BAND)
@@ -60,7 +63,7 @@ shared vec4 staged_totals[INTEGER ? TOKENS * CHUNK : 1];
 shared float lane_sums[TOKENS * FACTORS * THREADS / SHUFFLED];
 shared float square_sums[TOKENS * SQUARE_PARTS];
 
-Packed loaded[RUN][FACTORS];
+Packed loaded[RUN][FACTORS], present[RUN][FACTORS];
 float squares[TOKENS];
 uint x_start = 0, y_start = 0;
 
@@ -68,7 +71,14 @@ void stage_octet(const uint token, uint unit, uint octet, Octet value) {
 #if TIER >= TIER_SUBGROUP
     if (INTEGER) {
         vec4 totals;
-        staged[(token * PLANES + octet) * PLANE + unit] = to_fixed_point(value, totals);
+        uvec4 words;
+        if (BYTES) {
+            words.xy = to_bytes(value, totals);
+            words.zw = subgroupShuffleXor(words.xy, 1);
+        } else {
+            words = to_shorts(value, totals);
+        }
+        if (!BYTES || octet % 2 == 0) staged[(token * PLANES + octet * PLANES / 4) * PLANE + unit] = words;
         if (octet == 0) staged_totals[token * CHUNK + unit] = totals;
         return;
     }
@@ -82,7 +92,7 @@ void stage_round(uint first_unit, uint round) {
     const uint wanted = round * THREADS + THREAD, i = min(wanted, octets - 4 + THREAD % 4);
 #if TIER >= TIER_SUBGROUP
     // With several tokens, a whole subgroup past the end saves more by leaving.
-    if (TOKENS > 1 && (round + 1) * THREADS > 4 * CHUNK && wanted - gl_SubgroupInvocationID >= octets) return;
+    if (TOKENS > 1 && (round + 1) * THREADS > 4 * CHUNK && round * THREADS + gl_SubgroupID * SUBGROUP >= octets) return;
 #endif
     UNROLLED(token, TOKENS) {
         Octet value = OCTET(x, x_start + (token * UNITS + first_unit) * 4 + i);
@@ -112,28 +122,39 @@ float inverse_rms(uint token) {
     return inversesqrt(sum / float(32 * UNITS) + p.epsilon);
 }
 
+#if TIER >= TIER_SUBGROUP
+// Adds a unit's product with x, in fixed point, to `sum`.
+float plus_unit(float sum, const uint type, const Decoded decoded, ivec4 words[4], vec4 totals) {
+    ivec2 high = ivec2(0), low = ivec2(0);  // for each half that has a scale of its own
+    UNROLLED(quad, 8) {
+        const int codes = int(decoded.codes[quad]);
+        const uint part = scales_each_half(type) ? quad / 4 : 0;
+        if (!BYTES) high[part] += dotPacked4x8EXT(codes, words[quad / 2][quad % 2]);
+        low[part] += dotPacked4x8EXT(codes, BYTES ? words[quad / 4][quad % 4] : words[quad / 2][2 + quad % 2]);
+    }
+    const vec2 dots = vec2(high * 256 + low);
+    const vec4 scales = decoded.scales;
+    sum = fma(totals.x, scales_each_half(type) ? dot(scales.xy, dots) : scales.x * dots.x, sum);
+    if (!has_offsets(type)) return sum;
+    return scales_each_half(type) ? fma(scales.z, totals.z, fma(scales.w, totals.w, sum)) : fma(scales.z, totals.y, sum);
+}
+#endif
+
 // Each word of x is read once, and each weight decoded once, so that neither stays in registers for long.
 void add_unit(inout float sums[TOKENS][FACTORS], const uint type, uint row, uint first, uint at, const uint next) {
     Packed packed[FACTORS];
     Decoded decoded[FACTORS];
     UNROLLED(f, FACTORS) {
-        packed[f] = in_run(TYPE_OF(f), loaded[0][f], loaded[next][f]);
+        packed[f] = in_run(TYPE_OF(f), present[0][f], present[next][f]);
         decoded[f] = decode_unit(TYPE_OF(f), packed[f], row, first / RUN * RUN | next);
     }
 #if TIER >= TIER_SUBGROUP
     if (INTEGER) {
         UNROLLED(token, TOKENS) UNROLLED(f, FACTORS) {
-            ivec2 pairs[2] = ivec2[](ivec2(0), ivec2(0));
-            UNROLLED(octet, 4) {
-                const ivec4 bytes = ivec4(staged[(token * PLANES + octet) * PLANE + at + next]);
-                UNROLLED(i, 2) {
-                    const int codes = int(decoded[f].codes[2 * octet + i]);
-                    pairs[PAIR_OF(TYPE_OF(f), octet / 2)] +=
-                        ivec2(dotPacked4x8EXT(codes, bytes[i]), dotPacked4x8EXT(codes, bytes[2 + i]));
-                }
-            }
-            sums[token][f] = plus_unit(sums[token][f], TYPE_OF(f), decoded[f].scales, pairs,
-                                       staged_totals[token * CHUNK + at + next]);
+            ivec4 words[4];
+            UNROLLED(i, PLANES) words[i] = ivec4(staged[(token * PLANES + i) * PLANE + at + next]);
+            const vec4 totals = staged_totals[token * CHUNK + at + next];
+            sums[token][f] = plus_unit(sums[token][f], TYPE_OF(f), decoded[f], words, totals);
         }
         return;
     }
@@ -144,15 +165,16 @@ void add_unit(inout float sums[TOKENS][FACTORS], const uint type, uint row, uint
     }
 }
 
-void store(uint at, float value) {
+// Every thread calls it, since a shuffle within a branch is slow.
+void store(bool wanted, uint at, float value) {
 #if TIER >= TIER_SUBGROUP
     if (HALF_OUTPUT) {
         const uint pair = to_halves(vec4(value, subgroupShuffleXor(value, 1), 0, 0)).x;
-        if (at % 2 == 0) UINT(y, at / 2) = pair;
+        if (wanted && at % 2 == 0) UINT(y, at / 2) = pair;
         return;
     }
 #endif
-    FLOAT(y, at) = value;
+    if (wanted) FLOAT(y, at) = value;
 }
 
 #define EACH_OWN_TOKEN(i) UNROLLED(i, OWN_TOKENS) if (i * LANES + LANE < TOKENS)
@@ -169,15 +191,19 @@ void finish(float sums[TOKENS][FACTORS], bool live, uint row, uint y_at, float b
         if (LANE % SHUFFLED == 0) lane_sums[(token * FACTORS + f) * THREADS / SHUFFLED + slot] = sum;
     }
     barrier();
-    if (live) EACH_OWN_TOKEN(i) {
+    UNROLLED(i, OWN_TOKENS) {
         const uint token = OWN_TOKEN(i);
+        const bool wanted = live && i * LANES + LANE < TOKENS;
         vec2 totals = vec2(0);
-        UNROLLED(f, FACTORS) UNROLLED(part, LANES / SHUFFLED) {
-            const uint at = (token * FACTORS + f) * THREADS / SHUFFLED + team_slot + part * BAND + BAND_ROW;
-            totals[f] += lane_sums[at];
+        if (wanted) {
+            UNROLLED(f, FACTORS) UNROLLED(part, LANES / SHUFFLED) {
+                const uint at = (token * FACTORS + f) * THREADS / SHUFFLED + team_slot + part * BAND + BAND_ROW;
+                totals[f] += lane_sums[at];
+            }
+            if (NORM) totals *= inverse_rms(token);
+            totals.x = before[i] + (GATED ? GATED_ROW(totals.x, totals.y, row) : totals.x);
         }
-        if (NORM) totals *= inverse_rms(token);
-        store(token * p.y_stride + y_at, before[i] + (GATED ? GATED_ROW(totals.x, totals.y, row) : totals.x));
+        store(wanted, token * p.y_stride + y_at, totals.x);
     }
 }
 
@@ -213,12 +239,15 @@ void multiply(const uint matrix, const uint type) {
                 barrier();
             }
             const uint first = sweep + own_unit, at = (CHUNK < UNITS ? sweep % CHUNK : sweep) + own_unit;
-            if (UNITS % SWEEP == 0 || first < UNITS) UNROLLED(i, RUN) add_unit(sums, type, row, first, at, i);
+            UNROLLED(i, RUN) UNROLLED(f, FACTORS) present[i][f] = loaded[i][f];
+            if (!LOADS_AHEAD && (UNITS % SWEEP == 0 || first < UNITS)) UNROLLED(i, RUN) add_unit(sums, type, row, first, at, i);
             // At the very end, all threads load one run again: cheaper than a branch in the loop.
             const uvec2 next = sweep + SWEEP < UNITS        ? uvec2(row, first + SWEEP)
                                : first_row + stride < rows ? uvec2(row + stride, own_unit)
                                                            : uvec2(first_row, sweep);
             load(matrix, type, min(next.x, rows - 1), min(next.y, UNITS - RUN));
+            // Only a branch keeps the compiler from putting the loads off.
+            if (LOADS_AHEAD && first < UNITS + HIDDEN_ZERO) UNROLLED(i, RUN) add_unit(sums, type, row, first, at, i);
         }
         if (first_row > start) barrier();
         finish(sums, row < rows, row, y_at, before);

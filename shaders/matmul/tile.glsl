@@ -22,7 +22,9 @@ void find_tile() {
     end_unit = min(first_unit + p.split_units, UNITS);
 }
 
+#define SLOT(token) ROUTING(p.tokens / TILE_TOKENS + (token))
+
 uint x_row_of(uint tile_token) {
     const uint token = min(first_token + tile_token, p.tokens - 1);
-    return ROUTED && GATED ? ROUTING(p.tokens / TILE_TOKENS + token) : token;
+    return ROUTED && GATED ? SLOT(token) & ~SPARE_SLOT : token;
 }

@@ -12,7 +12,7 @@ layout(constant_id = 6) const uint USED = 2;
 layout(constant_id = 7) const uint TILE = 16;
 
 INPUT(0, choices);
-OUTPUT(1, routing);  // each tile's choice, or ~0; then each slot's token
+OUTPUT(1, routing);  // each tile's choice, or ~0; then each slot's token, or SPARE_SLOT
 OUTPUT(2, slots);    // of each choice
 
 shared uint counts[EXPERTS], next_slots[EXPERTS], names[EXPERTS], used_tiles;
@@ -34,7 +34,7 @@ void main() {
         next_slots[expert] = first * TILE;
         for (uint tile = first; tile < end; ++tile) UINT(routing, tile) = names[expert];
         if (expert == EXPERTS - 1) used_tiles = end;
-        for (uint slot = first * TILE + counts[expert]; slot < end * TILE; ++slot) UINT(routing, p.tiles + slot) = 0;
+        for (uint slot = first * TILE + counts[expert]; slot < end * TILE; ++slot) UINT(routing, p.tiles + slot) = SPARE_SLOT;
     }
     barrier();
     for (uint tile = used_tiles + THREAD; tile < p.tiles; tile += THREADS) UINT(routing, tile) = ~0u;

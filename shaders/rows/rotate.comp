@@ -7,7 +7,7 @@
 #include "../include/hadamard.glsl"
 #include "../include/workgroup_sum.glsl"
 
-layout(push_constant) uniform Parameters { COMMON_PARAMETERS; uint octets; float epsilon; } p;
+layout(push_constant) uniform Parameters { COMMON_PARAMETERS; float epsilon; } p;
 layout(constant_id = 5) const uint BLOCK = 1024;
 layout(constant_id = 6) const bool NORM = false;
 layout(constant_id = 7) const bool INVERSE = false;
@@ -16,6 +16,7 @@ layout(constant_id = 9) const bool HALF_OUTPUT = false;
 // With more than one head in a group, head b * GROUPS + a first moves to a * GROUP_HEADS + b.
 layout(constant_id = 10) const uint GROUPS = 1;
 layout(constant_id = 11) const uint GROUP_HEADS = 1;
+layout(constant_id = 12) const uint OCTETS = 128;  // of a row
 
 INPUT(0, x);
 INPUT(1, norm);
@@ -23,19 +24,25 @@ INPUT(2, signs);
 OUTPUT(3, y);
 
 void main() {
-    const uint row = GROUP.y * p.octets, wanted = GROUP.x * THREADS + THREAD, octet = min(wanted, p.octets - 1);
-    const uint head_octets = p.octets / (GROUPS * GROUP_HEADS), head = octet / head_octets;
+    const uint row = GROUP.y * OCTETS, wanted = GROUP.x * THREADS + THREAD, octet = min(wanted, OCTETS - 1);
+    const uint head_octets = OCTETS / (GROUPS * GROUP_HEADS), head = octet / head_octets;
     const uint source = row + (head % GROUP_HEADS * GROUPS + head / GROUP_HEADS) * head_octets + octet % head_octets;
     Octet value =
         HALF_INPUT ? Octet(from_halves(UVEC4(x, source).xy), from_halves(UVEC4(x, source).zw)) : OCTET(x, source);
-    if (NORM) {
-        float squares = 0.0;
-        for (uint i = THREAD; i < p.octets; i += THREADS) squares += squares_of(OCTET(x, row + i));
-        value = matrixCompMult(value * inversesqrt(workgroup_sum(squares) / float(8 * p.octets) + p.epsilon),
-                               OCTET(norm, octet));
-    }
+    // All loads come before the first barrier. The transform is linear, so the norm's factor can wait for its end.
     const Octet sign = OCTET(signs, octet);
+    if (NORM) {
+        value = matrixCompMult(value, OCTET(norm, octet));
+        float squares = 0.0;
+        ROUNDS_OF(round, CEIL_DIV(OCTETS, THREADS), const uint i = round * THREADS + THREAD;
+                  squares += squares_of(OCTET(x, row + min(i, OCTETS - 1))) * float(i < OCTETS))
+        offer_to_sum(squares);
+    }
     value = hadamard(INVERSE ? value : matrixCompMult(value, sign), BLOCK, BLOCK);
+    if (NORM) {
+        barrier();
+        value *= inversesqrt(offered_sum() / float(8 * OCTETS) + p.epsilon);
+    }
     if (INVERSE) value = matrixCompMult(value, sign);
-    if (wanted < p.octets) { STORE_OCTET(y, row + octet, HALF_OUTPUT, value) }
+    if (wanted < OCTETS) { STORE_OCTET(y, row + octet, HALF_OUTPUT, value) }
 }

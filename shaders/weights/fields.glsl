@@ -47,8 +47,6 @@ uvec2 with_even_signs(uvec2 magnitudes, uint seven_signs) {
 
 #ifdef REPACKING
 uint in_code_order(uint bytes) { return bytes & 0xFF0000FFu | bytes >> 8 & 0xFF00u | bytes << 8 & 0xFF0000u; }
-// The inverse of spread.
-uint gathered(uint flags) { return (in_code_order(flags) & LOW_BITS) * 0x01020408u >> 24 & 15u; }
 
 // The inverse of plain_codes, from the codes of four values in their own order.
 void put_codes(inout Packed packed, const uint quad, const uint bits, uint bytes) {

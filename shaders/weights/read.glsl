@@ -68,13 +68,17 @@ Packed in_run(const uint type, const Packed first, Packed later) {
 struct Decoded {
     vec4 scales;
     Codes codes;
+    uint fields;  // of Q4_K and Q5_K
 };
 
 Decoded decode_unit(const uint type, Packed packed, uint row, uint unit) {
     const Format format = format_of(type);
     packed.factor >>= row * format.factor_bytes % 4 * 8;
     unit %= format.block_units;
-    Decoded decoded = Decoded(vec4(1, 1, 0, 0), Codes(0, 0, 0, 0, 0, 0, 0, 0));
+    Decoded decoded = Decoded(vec4(1, 1, 0, 0), Codes(0, 0, 0, 0, 0, 0, 0, 0), 0);
+#if TIER >= TIER_COOPMAT
+    decoded.fields = Q4_K_fields(packed, unit);
+#endif
 #define DECODE_ENTRY(NAME) \
     if (type == TYPE_##NAME) { \
         decoded.scales = NAME##_scales(packed, unit); \
@@ -102,7 +106,13 @@ uvec4 unit_halves(const uint type, const Packed packed, const Decoded decoded, c
         return to_halves(
             Octet(unit_floats(type, packed, decoded, 2 * octet), unit_floats(type, packed, decoded, 2 * octet + 1)));
     }
-    const float16_t scale = float16_t(decoded.scales[octet / 2]), offset = float16_t(decoded.scales[2 + octet / 2]);
+    float16_t scale = float16_t(decoded.scales[octet / 2]), offset = float16_t(decoded.scales[2 + octet / 2]);
+    if (type == TYPE_Q4_K || type == TYPE_Q5_K) {  // the same two numbers, with no trip through f32
+        precise const f16vec2 fields = unpackFloat2x16(decoded.fields | 0x64006400u + HIDDEN_ZERO) - 1024.0hf;
+        precise const f16vec2 both = fields * unpackFloat2x16(packed.header[0].x);
+        scale = both.x;
+        offset = -both.y;
+    }
     if (type == TYPE_Q4_K || type == TYPE_Q4_0 || type == TYPE_Q4_1) {
         return nibbles_to_halves(packed.piece[0][octet], scale, offset);
     }

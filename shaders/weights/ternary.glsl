@@ -23,10 +23,11 @@ uint fractions_of(const Codes digits, const uint first, const uint count, const 
 uint long_fractions(const Codes digits) { return fractions_of(digits, 0, 5, 8); }
 uint short_fractions(const Codes digits) { return fractions_of(digits, 5, 3, 5); }
 #else
-// `nibbles` is the word that this unit shares, and `top_bits` has one in the lowest bit of each byte.
-Codes ternary_codes(const Packed packed, uint unit, uint nibbles, uint top_bits) {
-    const uvec2 apart = uvec2(packed.words.x, packed.words.x >> 8) & 0x00FF00FFu;
-    uint power = 1, before = 0, fractions = nibbles >> unit % 2 * 4 & 15 * LOW_BITS | top_bits << 4;
+// `word` has the long fractions, and `nibbles` is the word that this unit shares.
+// Bit 4 of each byte of `top_bits` is the unit's.
+Codes ternary_codes(uint word, uint unit, uint nibbles, uint top_bits) {
+    const uvec2 apart = uvec2(word, word >> 8) & 0x00FF00FFu;
+    uint power = 1, before = 0, fractions = WHERE_SET(15 * LOW_BITS + HIDDEN_ZERO, nibbles >> unit % 2 * 4, top_bits);
     Codes codes;
     // The whole part of a fraction times 3^n is its first n digits, as one number.
     UNROLLED(quad, 5) {

@@ -28,6 +28,6 @@ vec4 TQ1_0_scales(const Packed packed, uint unit) { return factor_of(packed.fact
 
 Codes TQ1_0_codes(const Packed packed, uint unit) {
     const uvec2 nibbles = unit < 4 ? packed.header[0].xy : packed.header[0].zw;
-    return ternary_codes(packed, unit, unit % 4 < 2 ? nibbles.x : nibbles.y, packed.tail.x >> unit & LOW_BITS);
+    return ternary_codes(packed.words.x, unit, unit % 4 < 2 ? nibbles.x : nibbles.y, packed.tail.x >> unit << 4);
 }
 #endif

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from tests.kernels.multiplying import FLOAT, bound, check_add, check_projection, check_swiglu, operand
+from tests.reference import ops
 from tests.support.bounds import assert_close
 from tests.support.variants import builds_of, skip_on_software, skip_where_emulated, slow_except
-from vkbackend.kernels.linear import project
+from vkbackend.kernels.linear import add_linear, project
+from vkbackend.kernels.rotation import Rotation
+from vkbackend.kernels.rows import rms_norm
 from vkbackend.kernels.weights import WEIGHT_TYPES
 
 FEW_TOKENS = [*builds_of("matvec"), "integer"]
@@ -65,6 +68,44 @@ def test_every_rarer_weight_type(rig_for, route, tokens, types):
 def test_a_few_tokens_at_once(rig_for, route, tokens):
     kind = {2: "Q6_K", 3: "Q4_K", 7: "Q5_0"}[tokens]
     check_projection(rig_for(route), route, tokens, 512, [(75, kind)], with_norm=tokens != 3)
+
+
+@pytest.mark.slow
+@pytest.mark.any_width
+@pytest.mark.parametrize("tokens", [2, 3, 8])
+def test_a_few_tokens_rounded_to_8_bits(rig_for, tokens):
+    rig = rig_for("int8", {"max_compute_shared_memory_size": 16384})
+    check_swiglu(rig, "int8", tokens, 512, 150, "Q4_K", "Q6_K")
+    check_add(rig, "int8", tokens, 5632, 48, "Q5_0")
+    assert [constants["BYTES"] for constants in rig.ran("matvec")] == [1, 1]
+    assert rig.ran("matvec")[1]["CHUNK"] < 5632 // 32
+
+
+@pytest.mark.slow
+def test_one_token_and_the_logits_keep_16_bits(rig_for):
+    rig = rig_for("int8")
+    check_projection(rig, "integer", 1, 512, [(75, "Q4_K")])
+    (matrix, weight), g, x = rig.matrix(48, 512, "Q4_K"), rig.builder(3), rig.normal(3, 512)
+    y = project(g, rig.tensor(x), matrix, exact=True).tensor
+    rig.run(g)
+    assert_close(rig.read(y), x @ weight.T, bound("integer"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["integer", "int8"])
+@pytest.mark.parametrize("kind", ["PTQ1_0", "TQ1_0"])
+def test_a_rotated_input_with_outliers_meets_ternary_weights(rig_for, route, kind):
+    """On a card, such weights are loaded four units at a time, and ahead."""
+    rig = rig_for(route, kind="discrete")
+    (matrix, weight), (norm, factors) = rig.matrix(75, 3072, kind), rig.norm(3072)
+    x, signs, g = rig.normal(1, 3072), np.sign(rig.normal(3072)), rig.builder()
+    x[0, [5, 2000]] = 3000
+    y = project(g, rig.tensor(x), matrix._replace(rotation=Rotation(rig.tensor(signs), 1024)), norm=norm).tensor
+    rig.run(g)
+    rotated = ops.hadamard(ops.rms_norm(x, factors, norm.epsilon) * signs, 1024)
+    assert_close(rig.read(y)[:, :75], rotated @ weight.T, bound(route))
+    (constants,) = rig.ran("matvec")
+    assert (constants["BYTES"], constants["LOADS_AHEAD"], constants["RUN"]) == (route == "int8", 1, 4)
 
 
 @pytest.mark.costly("16-132-coopmat")
@@ -131,6 +172,23 @@ def test_a_narrow_product_splits_its_width(rig_for, route):
     assert len(rig.ran("sum_splits")) == 2
 
 
+@pytest.mark.costly("coopmat-1104", "coopmat2-48", "coopmat2-1104")
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [48, 1104])
+@pytest.mark.parametrize("route", BATCH)
+def test_the_norm_after_a_split_product_comes_with_its_sum(rig_for, route, rows):
+    rig = rig_for(route, core_count=1024)
+    (matrix, weight), (norm, factors) = rig.matrix(rows, 1792, "Q4_K"), rig.norm(rows)
+    g, before = rig.builder(32), rig.normal(32, rows)
+    (tensor, x), residual = operand(rig, g, rig.normal(32, 1792)), rig.tensor(before)
+    add_linear(g, residual, tensor, matrix)
+    y = rms_norm(g, residual, norm)
+    rig.run(g)
+    assert_close(rig.read(residual), before + x @ weight.T, bound(route))
+    assert_close(rig.read(y), ops.rms_norm(before + x @ weight.T, factors, norm.epsilon), bound(route))
+    assert len(rig.ran("sum_splits")) == 1 and not rig.ran("rms_norm")
+
+
 @pytest.mark.slow
 @pytest.mark.any_width
 @pytest.mark.parametrize("route", FEW_TOKENS)
@@ -186,15 +244,16 @@ def test_an_outlier_costs_the_other_activations_little(rig_for, route):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tokens", [3, 37])
 @pytest.mark.parametrize("outlier", [1e3, 1e9])
-def test_a_batch_rounded_to_8_bits_stays_finite_and_close_beside_outliers(rig_for, outlier):
+def test_tokens_rounded_to_8_bits_stay_finite_and_close_beside_outliers(rig_for, outlier, tokens):
     """Gemma and Qwen have a few channels that are thousands of times the others. Each costs only its own unit."""
     rig = rig_for("int8")
-    x = rig.normal(37, 1024)
+    x = rig.normal(tokens, 1024)
     x[::2, [5, 700]] = outlier
     matrix, weight = rig.matrix(48, 1024, "Q4_K")
-    g = rig.builder(37)
+    g = rig.builder(tokens)
     y = project(g, operand(rig, g, x)[0], matrix).tensor
     rig.run(g)
-    for rows in (slice(0, 37, 2), slice(1, 37, 2)):
+    for rows in (slice(0, tokens, 2), slice(1, tokens, 2)):
         assert_close(rig.read(y)[rows], x[rows] @ weight.T, bound("int8"))

@@ -12,7 +12,14 @@ from glslang import Glslang
 from vkbackend.device.spirv import Shader
 from vkbackend.kernels import builder
 
-_KERNELS = "attention_direct", "attention_wide", "attention_decode", "matmul_tall", "matmul_small_direct"
+_KERNELS = (
+    "attention_direct",
+    "attention_wide",
+    "attention_decode",
+    "matmul_tall",
+    "matmul_direct",
+    "matmul_small_direct",
+)
 _MATRICES = """
 #define Weights float16_t[8]
 #define Tokens float16_t[4]

@@ -58,7 +58,7 @@ class Rig:
         """`limits` lower the device's, `facts` replace its capabilities, and `wishes` are fields of Target.
 
         Beside the variants there are two routes through the subgroup tier: "integer" has integer dot products for a few
-        tokens, and "int8" for batches too.
+        tokens, and "int8" also rounds several tokens to 8 bits.
         """
         wishes["int8_activations"] = variant == "int8"
         if variant in ("integer", "int8"):

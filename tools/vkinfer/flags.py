@@ -66,7 +66,7 @@ _GROUPS: dict[str, dict[str, Flag]] = {
         "runtime": Flag("--runtime", "NAME", f"what drives the device: {', '.join(RUNTIMES)}"),
         "kernels": Flag("--kernels", "TIER", ", ".join(KERNELS)),
         "int8_activations": Flag(
-            "--int8-activations", "MODE", "auto rounds a batch to 8 bits where that is faster; off never does"
+            "--int8-activations", "MODE", "auto rounds inputs to 8 bits where that is faster; off never does"
         ),
         "limits": Flag("--limits", "LIMITS", "lower the device's limits: a profile, a probe file or NAME=VALUE,..."),
         "block_size": Flag("--block-size", "SIZE", "the size of the blocks that device memory is taken in"),

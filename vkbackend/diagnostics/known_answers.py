@@ -28,7 +28,9 @@ _STEPS = (64, 64, 64, 4, 1)
 """The tokens of each step of one sequence."""
 _DIRECT_STEPS = (128, 64, 4, 1)
 """The same tokens, where threads set the elements of matrices: a large batch then has a product of its own."""
-_TOKENS, _DEPTH, _WIDTH = sum(_STEPS), 256, 512
+_HANDFUL = 8
+"""Where four tokens are rounded to 8 bits, this step reaches the small products on matrix cores."""
+_TOKENS, _DEPTH, _WIDTH = sum(_STEPS) + _HANDFUL, 256, 512
 _SUBNORMAL = 3e-5
 _K_QUANT_SCALES = {"Q4_K": (0, 2), "Q6_K": (208,)}
 """The byte offsets of a block's f16 scales."""
@@ -48,6 +50,8 @@ def check(target: Target, manager: BorrowedManager | None = None) -> Verdict:
     if target.fills_matrices and target.tier == Tier.COOPMAT:  # an f16 cache then has a kernel of its own
         families.append(_attention(bench, rng, "f16"))
         steps = _DIRECT_STEPS
+    if target.tier == Tier.COOPMAT and target.matvec_rows >= 4:
+        steps = (*steps, _HANDFUL)
     inputs = [bench.shared(max(steps), family.inputs.shape[1]) for family in families]
     graphs = {rows: bench.builder(StepShape(rows, _DEPTH)) for rows in steps}
     outputs = {

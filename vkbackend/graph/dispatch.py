@@ -21,6 +21,8 @@ class Dispatch(NamedTuple):
     flops: int
     load: float
     """Its estimated time, as a share of the longest that a submission should take."""
+    positions: range | None = None
+    """Of the keys that its bytes and operations are counted for. A step may reach only some."""
     after_barrier: bool = False
     """Whether it waits for the dispatches before it even where it needn't."""
     starts_tail: bool = False

@@ -89,7 +89,7 @@ class Builder:
 
     def operand(self, rows: int, width: int) -> Tensor:
         """A temporary in the form that a product reads: f16 on matrix cores."""
-        return self.temporary(rows, width, 2 if self.target.takes_halves(rows) else 4)
+        return self.temporary(rows, width, 2 if self.target.takes_halves(rows, width) else 4)
 
     def add(
         self,
@@ -101,6 +101,7 @@ class Builder:
         bytes: int,
         flops: int = 0,
         detail: str = "",
+        positions: range | None = None,
     ) -> None:
         """`tensors` go by the shader's names. Vulkan wants every slot bound, so those left out get a stand-in."""
         shader = pipeline.shader
@@ -114,4 +115,4 @@ class Builder:
         on_bus = min(bytes, sum(each.size for each in given.values() if each.buffer.role is Role.HOST_WEIGHTS))
         load = self.target.load(bytes, flops, on_bus, on_matrix_cores="MATRIX_M" in shader.constant_ids)
         label = f"{shader.name} {detail}".rstrip()
-        self.dispatches.append(Dispatch(pipeline, bound, parameters, (x, y, z), label, bytes, flops, load))
+        self.dispatches.append(Dispatch(pipeline, bound, parameters, (x, y, z), label, bytes, flops, load, positions))

@@ -31,7 +31,8 @@ class Projection(NamedTuple):
 def project(g: Builder, x: Tensor, *matrices: Matrix, norm: Norm | None = None, exact: bool = False) -> Projection:
     *columns, width = accumulate((matrix.columns for matrix in matrices), initial=0)
     y = g.temporary(x.rows, width)
-    for rotation in dict.fromkeys(matrix.rotation for matrix in matrices):
+    # Products that need no rotation come first, and run beside it.
+    for rotation in sorted(dict.fromkeys(matrix.rotation for matrix in matrices), key=bool):
         placed = [
             (matrix, column) for matrix, column in zip(matrices, columns, strict=True) if matrix.rotation == rotation
         ]
@@ -72,6 +73,7 @@ def multiply(
     """`fills_y` says that one product writes all of y."""
     if rotation:
         x, norm = rotate(g, x, rotation, norm), None
+        products = [product._replace(rotated=True) for product in products]
     routing = products[0].routing
     batched = routing.tile_tokens if routing else not _row_by_row(g, x)
     if not batched:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vkbackend.formats.tensor_types import FLOAT_TYPES, TensorType
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.target import ceil_div
+from vkbackend.kernels.target import Target, ceil_div
 from vkbackend.kernels.weights import UNIT, Part
 
 
@@ -20,6 +20,8 @@ class Routing(NamedTuple):
     """Half of `expert_rows` where an expert holds both of a gated pair."""
     choices: int
     tile_tokens: int = 0
+    has_slots: bool = False
+    """Whether the table goes on with each slot's token."""
 
 
 class Product(NamedTuple):
@@ -34,6 +36,8 @@ class Product(NamedTuple):
     """Of routed gated pairs, which then take gpt-oss's clamped activation."""
     exact: bool = False
     """Whether its input must not be rounded to 8 bits."""
+    rotated: bool = False
+    """Whether its input has passed through a Hadamard transform, which leaves it no outliers."""
 
     @property
     def output_rows(self) -> list[int]:
@@ -46,9 +50,23 @@ class Product(NamedTuple):
         return any(part.type.name in FLOAT_TYPES for part in self.parts)
 
     @property
+    def bits(self) -> float:
+        """The most that a weight takes."""
+        return max(8 * part.type.block_bytes / part.type.block_values for part in self.parts)
+
+    @property
+    def light(self) -> bool:
+        """Whether a weight takes no more bits than in Q4_K."""
+        return self.bits <= 4.5
+
+    @property
     def unit_registers(self) -> int:
         """The most that a unit of these weights takes as loaded: its own bits, and all that its block shares."""
         return max(_unit_registers(part.type) for part in self.parts)
+
+    def suits_direct_kernels(self, target: Target, width: int) -> bool:
+        """Floats would take too many registers, and have nothing to decode. See shaders/include/direct.glsl."""
+        return target.fills_matrices and not self.has_floats and width % (4 * UNIT) == 0
 
     def constants(self, width: int) -> dict[str, int]:
         types = {f"TYPE{index}": part.type.id for index, part in enumerate(self.parts)}

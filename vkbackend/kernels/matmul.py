@@ -10,6 +10,7 @@ from vkbackend.device.runtime import Pipeline
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import MOST_BLOCKS, Builder, first_that_suits, make_pipeline, specialized
 from vkbackend.kernels.linear_shape import Product
+from vkbackend.kernels.rows import sum_splits
 from vkbackend.kernels.target import Target, ceil_div, ceil_power_of_two, halvings
 from vkbackend.kernels.weights import UNIT
 
@@ -34,7 +35,7 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
     most_splits = 1
     if may_split and not product.gated:
         most_splits = max(1, min(_MOST_SPLITS, units // _LEAST_SPLIT_UNITS, target.limits.max_binding // y.size))
-    direct = target.fills_matrices and not product.has_floats and units % 4 == 0
+    direct = product.suits_direct_kernels(target, x.width)
     if target.tier < Tier.COOPMAT:
         candidates = (_in_integers if rounds else _in_plain_floats)(target, x, product)
     elif few and direct:
@@ -59,14 +60,7 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
         **product.work(x),
     )
     if splits > 1:
-        threads = target.threads(256)
-        g.add(
-            make_pipeline(target, "sum_splits", threads, ADD=product.add),
-            (ceil_div(y.size, 16 * threads),),
-            {"parts": copies, "y": y},
-            {"quads": y.size // 16, "splits": splits},
-            bytes=copies.size + y.size,
-        )
+        sum_splits(g, copies, y, add=product.add)
 
 
 def _quantized(g: Builder, x: Tensor) -> Tensor:
@@ -149,6 +143,7 @@ def _in_registers(target: Target, x: Tensor, product: Product) -> Iterator[tuple
     tokens = product.routing.tile_tokens if product.routing else gcd(x.rows, _MOST_DIRECT_TOKENS)
     threads = target.threads(4 * target.subgroup)
     tile = {"TILE_TOKENS": tokens, "TILE_ROWS": threads, "TILE_UNITS": 4}
+    tile["HAS_SLOTS"] = bool(product.routing and product.routing.has_slots)
     yield make_pipeline(target, "matmul_direct", threads, **product.constants(x.width), **tile), 0
 
 

@@ -15,8 +15,7 @@ _SPARE_REGISTERS = 32
 
 def matmul_small(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
     target, tuning, units = g.target, g.target.tuning, x.width // UNIT
-    # Floats would take too many registers, and have nothing to decode.
-    cores, direct = target.capabilities.cores, target.fills_matrices and not product.has_floats and units % 4 == 0
+    cores, direct = target.capabilities.cores, product.suits_direct_kernels(target, x.width)
     rows = _direct_rows(target, product, x.rows) if direct else _staged_rows(target, sum(product.output_rows), units)
     groups = [ceil_div(count, rows) for count in product.output_rows]
     most = min(16, units // (4 if direct else target.subgroup // rows))
@@ -24,7 +23,9 @@ def matmul_small(g: Builder, x: Tensor, y: Tensor, product: Product) -> None:
     threads = target.threads(floor_power_of_two(subgroups) * target.subgroup)
     kernel = "matmul_small_direct" if direct else "matmul_small_staged"
     constants = product.constants(x.width) | {"TOKENS": align_up(x.rows, 8), "ROWS": rows}
-    if not direct:
+    if direct:
+        constants["FEW_TOKENS"] = x.rows <= 4 and product.light
+    else:
         constants["LOADS_AHEAD"] = _staged_registers(target, product, constants["TOKENS"], rows) <= target.registers(
             threads
         )

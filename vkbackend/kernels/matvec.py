@@ -6,7 +6,6 @@ from math import gcd
 from typing import NamedTuple
 
 from vkalloc import align_up
-from vkbackend.device.capabilities import Tier
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder, make_pipeline
 from vkbackend.kernels.linear_shape import Product
@@ -19,7 +18,8 @@ _MOST_SWEEPS = 128
 # What waiting for a sweep's loads, and adding up a band, cost a core: as the work of that many more threads.
 _SWEEP_COST, _BAND_COST = 256, 600
 _LEAST_LANES = 4
-_LIGHT_BITS = 4.5
+# With fewer bits to a weight, a usual run has too few bytes on their way to hide the time that they take.
+_SCANT_BITS = 2
 # For addresses, for decoding a unit, and for a unit of x.
 _SPARE_REGISTERS = 56
 
@@ -62,17 +62,21 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     inputs = x._replace(width=pieces.size) if pieces else x
     target, units = g.target, inputs.width // UNIT
     floats = product.has_floats
-    integer = target.tier >= Tier.SUBGROUP and target.capabilities.fast_integer_dot and not floats
+    integer = target.multiplies_integers and not floats
     # Each choice of an expert is a product of its own, for one token.
     tokens, choices = (1, y.rows) if product.routing else (x.rows, 1)
     bands, sums = tuple(ceil_div(rows, BAND) for rows in product.output_rows), tokens * (2 if product.gated else 1)
+    # One token is bound by memory, so 16 bits cost nothing. Rotated weights are ternary, and bound by arithmetic.
+    in_bytes = integer and target.rounds_handfuls and not product.exact and (tokens > 1 or product.rotated)
 
     # A thread's loads in flight live in registers, and floats take four times as many. Many tokens give
     # enough arithmetic to hide a load, and unrolling it further only slows the compiler.
     slow_compiler = tokens > 1 and target.capabilities.kind == "cpu"
+    scant = product.bits < _SCANT_BITS and tokens == 1 and not target.frugal and target.capabilities.kind != "cpu"
     run = 1 if floats or slow_compiler else min(target.tuning.matvec_run, DECODE_ROWS // tokens)
-    work = _Work(bands, units, gcd(units, run), choices, sums, tokens * (80 if integer else 128), tokens)
-    if product.gated and not (tokens <= 2 and _has_registers_for_two(target, product, work)):
+    run, unit_bytes = min(4, 2 * run) if scant else run, 48 if in_bytes else 80 if integer else 128
+    work = _Work(bands, units, gcd(units, run), choices, sums, tokens * unit_bytes, tokens)
+    if product.gated and not scant and not (tokens <= 2 + in_bytes and _has_registers_for_two(target, product, work)):
         work = work._replace(run=gcd(units, max(1, run // 2)))
     if target.frugal:
         work = _within_registers(target, product, work)
@@ -80,6 +84,7 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
 
     tiles = {"TOKENS": tokens, "LANES": layout.lanes, "RUN": work.run, "CHUNK": layout.chunk}
     constants = product.constants(inputs.width) | tiles | {"NORM": bool(norm), "INTEGER": integer}
+    constants |= {"BYTES": in_bytes, "LOADS_AHEAD": scant}
     parameters = {"epsilon": norm.epsilon if norm else 0.0, "choices": y.rows // x.rows}
     if y.item_bytes == 2:
         constants["HALF_OUTPUT"] = True
@@ -107,8 +112,8 @@ def _within_registers(target: Target, product: Product, work: _Work) -> _Work:
 
 def _has_registers_for_two(target: Target, product: Product, work: _Work) -> bool:
     """For a whole run of each of a gated pair. The largest workgroups leave each thread the fewest."""
-    light = all(8 * part.type.block_bytes <= _LIGHT_BITS * part.type.block_values for part in product.parts)
-    return light and _best_layout(target, work).threads < target.threads(target.tuning.matvec_threads)
+    most_threads = target.threads(target.tuning.matvec_threads)
+    return product.light and _best_layout(target, work).threads < most_threads
 
 
 @lru_cache(maxsize=1024)

@@ -92,7 +92,7 @@ def add_experts(
 
     width = experts.down.width
     hidden = g.operand(rows, width) if tile else g.temporary(rows, width)
-    routing = Routing(table, experts.gate.rows // experts.total, width, choices.rows, tile)
+    routing = Routing(table, experts.gate.rows // experts.total, width, choices.rows, tile, has_slots=bool(tile))
     pairs = zip(experts.gate.parts, experts.up.parts, strict=True)
     gated = Product((), (0,), gated=True, gelu=experts.gelu, routing=routing, biases=experts.gate_biases)
     multiply(g, x, hidden, [gated._replace(parts=pair) for pair in pairs], norm)

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.builder import Builder, make_pipeline
+from vkbackend.kernels.builder import Builder, make_pipeline, specialized
 from vkbackend.kernels.step_shape import row_bucket
 from vkbackend.kernels.target import ceil_div, ceil_power_of_two
 
 _COPY, _ADD_TO_Y, _GELU_TIMES_OTHER, _SOFT_CAP = range(4)
 _PATCH_GROUPS = 8
+# A thread keeps a quad of each round in registers.
+_MOST_SUM_ROUNDS = 8
 
 
 class Norm(NamedTuple):
@@ -54,8 +56,21 @@ def output_rows(g: Builder, x: Tensor) -> Tensor:
 def rms_norm(g: Builder, x: Tensor, norm: Norm, y: Tensor | None = None) -> Tensor:
     """By default into an operand."""
     y = y or g.operand(x.rows, x.width)
-    _normalise(g, x, norm, {"y": y}, HALF_OUTPUT=y.item_bytes == 2)
+    if not _normalised_while_summing(g, x, norm, y):
+        _normalise(g, x, norm, {"y": y}, HALF_OUTPUT=y.item_bytes == 2)
     return y
+
+
+def sum_splits(g: Builder, parts: Tensor, y: Tensor, *, add: bool) -> None:
+    """`parts` holds two or more copies of y."""
+    threads, quads = g.target.threads(256), y.width // 4
+    g.add(
+        make_pipeline(g.target, "sum_splits", threads, ADD=add),
+        (ceil_div(quads, threads), y.rows),
+        {"parts": parts, "y": y},
+        {"quads": quads, "rows": y.rows, "splits": parts.rows // y.rows},
+        bytes=parts.size + y.size,
+    )
 
 
 def add_normalised(g: Builder, residual: Tensor, x: Tensor, norm: Norm, factor: Tensor | None = None) -> None:
@@ -65,7 +80,7 @@ def add_normalised(g: Builder, residual: Tensor, x: Tensor, norm: Norm, factor: 
 
 def as_operand(g: Builder, x: Tensor) -> Tensor:
     y = g.operand(x.rows, x.width)
-    return x if x.item_bytes == y.item_bytes else _elementwise(g, _COPY, x, y)
+    return x if x.item_bytes <= y.item_bytes else _elementwise(g, _COPY, x, y)
 
 
 def add_bias(g: Builder, x: Tensor, bias: Tensor) -> None:
@@ -83,12 +98,33 @@ def soft_cap(g: Builder, x: Tensor, cap: float) -> Tensor:
     return _elementwise(g, _SOFT_CAP, x, g.temporary(x.rows, x.width), cap=cap)
 
 
-def _normalise(g: Builder, x: Tensor, norm: Norm, tensors: dict[str, Tensor | None], **constants: int) -> None:
-    threads = g.target.threads(
-        min(1024 if x.rows < g.target.capabilities.cores else 256, ceil_power_of_two(x.width // 8))
-    )
+def _normalised_while_summing(g: Builder, x: Tensor, norm: Norm, y: Tensor) -> bool:
+    """If the last dispatch adds up x's splits, it is replaced by one that writes the norm too."""
+    if not g.dispatches or (last := g.dispatches[-1]).label != "sum_splits" or last.tensors[1] != x:
+        return False
+    threads = _row_threads(g, x)
+    if (rounds := ceil_div(x.width // 4, threads)) > _MOST_SUM_ROUNDS or y.buffer is x.buffer:
+        return False
+    g.dispatches.pop()
     g.add(
-        make_pipeline(g.target, "rms_norm", threads, **constants),
+        specialized(last.pipeline, THREADS=threads, ROUNDS=rounds, NORM=True, HALF_OUTPUT=y.item_bytes == 2),
+        (1, x.rows),
+        {"parts": last.tensors[0], "y": x, "weight": norm.weight, "normalised": y},
+        {**last.parameters, "epsilon": norm.epsilon},
+        bytes=last.bytes + y.size,
+        detail="with a norm",
+    )
+    return True
+
+
+def _row_threads(g: Builder, x: Tensor) -> int:
+    """For a workgroup that owns a row."""
+    return g.target.threads(min(1024 if x.rows < g.target.capabilities.cores else 256, ceil_power_of_two(x.width // 8)))
+
+
+def _normalise(g: Builder, x: Tensor, norm: Norm, tensors: dict[str, Tensor | None], **constants: int) -> None:
+    g.add(
+        make_pipeline(g.target, "rms_norm", _row_threads(g, x), **constants),
         (x.rows,),
         tensors | {"x": x, "weight": norm.weight},
         {"octets": x.width // 8, "epsilon": norm.epsilon},

@@ -11,6 +11,8 @@ DECODE_ROWS = 8
 """Up to this many rows, reading the weights or the cache is the whole cost of a kernel."""
 
 _PLENTY_OF_REGISTERS = 200
+# So many values in 8 bits, with their scales, leave `matvec` some of 48 KiB of shared memory for its sums.
+_STAGED_VALUES = 24576
 # What one core of a slow card sustains, each second.
 _CORE_BYTES, _CORE_FLOPS, _CORE_MATRIX_FLOPS = 4e9, 25e9, 400e9
 _BUS_BYTES = 3e9
@@ -26,7 +28,7 @@ class Target:
     kv_scratch_bytes: int | None = None
     kv_splits: int | None = None
     int8_activations: bool = True
-    """Whether a batch's products may round their inputs to 8 bits, where that is faster."""
+    """Whether products may round their inputs to 8 bits, where that is faster."""
     submission_seconds: float = 0.1
     """Drivers reset a GPU after about two seconds, which leaves room for an estimate to be far off."""
 
@@ -40,17 +42,30 @@ class Target:
 
     @property
     def matvec_rows(self) -> int:
-        """The most tokens that a product takes as f32, a row of weights at a time."""
-        return DECODE_ROWS if self.tier < Tier.COOPMAT else self.tuning.handful_least_tokens - 1
+        """The most tokens that a product takes as f32, a row of weights at a time. In 8 bits, one more pays."""
+        if self.tier < Tier.COOPMAT:
+            return DECODE_ROWS
+        return min(DECODE_ROWS, self.tuning.handful_least_tokens - 1 + self.rounds_handfuls)
 
-    def takes_halves(self, rows: int) -> bool:
-        """Whether a product of this many tokens is fastest on matrix cores, once its input is f16."""
-        return self.tier == Tier.COOPMAT and rows > (1 if self.fills_matrices else self.matvec_rows)
+    def takes_halves(self, rows: int, width: int) -> bool:
+        """Whether a product with such an input is fastest on matrix cores, once that input is f16."""
+        staged_at_once = self.rounds_handfuls and rows * width <= _STAGED_VALUES
+        most = 1 if self.fills_matrices and not staged_at_once else self.matvec_rows
+        return self.tier == Tier.COOPMAT and rows > most
+
+    @property
+    def multiplies_integers(self) -> bool:
+        return self.tier >= Tier.SUBGROUP and self.capabilities.fast_integer_dot
+
+    @property
+    def rounds_handfuls(self) -> bool:
+        """Whether `matvec` may round its input to 8 bits."""
+        return self.int8_activations and self.multiplies_integers
 
     @property
     def rounds_batches(self) -> bool:
         """Whether a batch's products with quantized weights use integer dot products."""
-        return self.int8_activations and self.tier == Tier.SUBGROUP and self.capabilities.fast_integer_dot
+        return self.rounds_handfuls and self.tier == Tier.SUBGROUP
 
     @property
     def converts_matrices(self) -> bool:

@@ -304,6 +304,8 @@ def _remark_on(file: GGUFFile, plan: Plan, *, quietly: bool = False) -> None:
         _log.warning("%s", _what_moved(file, plan))
     for stage in plan.stages:
         _log.info("batches are multiplied %s", _arithmetic(stage.target))
+        if stage.target.rounds_handfuls:
+            _log.info("steps of 2 to %d tokens round their activations to 8 bits", stage.target.matvec_rows)
         if (
             settings.kv_scratch == "auto"
             and any(map(is_quantized, store.context.cache_types))
