@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-import compare_peer
+import compare_speed
 from tests.support.models import tiny_model
 from tests.support.tools import peer_program
 from vkbackend.engine.model_runner import ModelRunner
@@ -98,12 +98,29 @@ def test_a_profile_accounts_for_the_weights_and_the_arithmetic(vkinfer, tiny):
     )
 
 
+def test_a_profile_counts_only_the_keys_that_attention_reads(vkinfer, tiny):
+    job = ["-p", 64, "-n", 0, "-d", "0,100", "-c", 2048, "-r", 1, "--fill", "random", "--kernels", "baseline"]
+    for result in vkinfer("bench", "-m", tiny, *job, "--profile", "-o", "json").json():
+        (kernel,) = (each for each in result["profile"]["kernels"] if each["name"] == "attention")
+        # Two layers have 4 heads of 64, and 2 of keys and of values in f16.
+        assert kernel["flops"] == 2 * 4 * 256 * sum(range(result["n_depth"] + 1, result["n_depth"] + 65))
+        assert kernel["bytes"] == 2 * 512 * (result["n_depth"] + 64)
+
+
 def test_the_comparison_takes_medians_and_refuses_a_peer_on_the_cpu():
-    ours, peer = {"samples_ts": [10, 60, 90]}, {"samples_ts": [20, 30, 120], "gpu_info": "a card"}
-    assert compare_peer.compare(ours, peer, peer_best=False)["ratio"] == 2
-    assert compare_peer.compare(ours, peer, peer_best=True)["ratio"] == 0.5
-    with pytest.raises(compare_peer.Failure, match="CPU"):
-        compare_peer.compare(ours, peer | {"gpu_info": ""}, peer_best=False)
+    peer = {"samples_ts": [20, 30, 120], "gpu_info": "a card"}
+    assert compare_speed.peer_speed(peer, best=False) == 30
+    assert compare_speed.peer_speed(peer, best=True) == 120
+    with pytest.raises(compare_speed.Failure, match="CPU"):
+        compare_speed.peer_speed(peer | {"gpu_info": ""}, best=False)
+
+
+@pytest.mark.parametrize(("n_prompt", "rows", "share"), [(0, 1, 0.6), (512, 512, 0.25)])
+def test_decode_is_set_against_the_bandwidth_and_prefill_against_the_arithmetic(n_prompt, rows, share):
+    kernels, ceilings = [{"bytes": 3, "flops": 10}] * 2, {"bytes_per_second": 100, "flops_per_second": 800}
+    result = {"n_prompt": n_prompt, "samples_ts": [10 * rows], "profile": {"rows": rows, "kernels": kernels}}
+    result["profile"]["ceilings"] = ceilings
+    assert compare_speed.share_of_ceiling(result) == pytest.approx(share)
 
 
 def test_several_models_and_a_prompt_with_its_generation(vkinfer, tiny, tmp_path):

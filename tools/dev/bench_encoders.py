@@ -31,7 +31,7 @@ from PIL import Image
 import shape_model
 import shape_projector
 from bench_traffic import running_server
-from compare_peer import CHECKOUT
+from compare_speed import CHECKOUT
 from shapes import SHAPES
 
 _TEXTS_A_REQUEST = 100

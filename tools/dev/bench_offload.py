@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 from numpy.typing import NDArray
 
-from compare_peer import by_test, output_of
+from compare_speed import by_test, output_of
 from vkalloc import format_size
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.upload import upload

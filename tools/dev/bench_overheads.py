@@ -17,7 +17,7 @@ from subprocess import PIPE, Popen
 import numpy as np
 
 from bench_rows import GREEDY, loaded
-from compare_peer import by_test, vkinfer
+from compare_speed import by_test, vkinfer
 from vkbackend.engine.engine import Engine
 from vkbackend.scheduler.request import Request
 

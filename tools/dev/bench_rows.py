@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from compare_peer import output_of
+from compare_speed import output_of
 from vkbackend.engine.engine import Engine
 from vkbackend.engine.measuring import fill_random
 from vkbackend.engine.model_runner import Step

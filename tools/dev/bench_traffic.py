@@ -23,7 +23,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from compare_peer import CHECKOUT, ROWS, vkinfer_command, write_models
+from compare_speed import CHECKOUT, ROWS, vkinfer_command, write_models
 
 _ROOM = 2304
 _VOCABULARY = range(1000, 30000)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from vkbackend.engine.engine import Engine
 from vkbackend.errors import Error
+from vkbackend.graph.dispatch import Dispatch
 from vkbackend.graph.program import Program, run_once
 from vkbackend.kernels.cache import fill_cache, fill_noise
+from vkbackend.scheduler.batch import Span
 from vkbackend.scheduler.request import Request
 
 
@@ -58,6 +60,15 @@ def profile(engine: Engine, request: Request) -> list[KernelTime]:
             stage.device.wait(program.submit())
         for dispatch, seconds in zip(dispatches, program.dispatch_seconds(), strict=True):
             name, calls, time, size, flops = totals.get(dispatch.label, (dispatch.label, 0, 0.0, 0, 0))
-            totals[name] = KernelTime(name, calls + 1, time + seconds, size + dispatch.bytes, flops + dispatch.flops)
+            own_bytes, own_flops = _work_done(dispatch, step.batch.spans[0])
+            totals[name] = KernelTime(name, calls + 1, time + seconds, size + own_bytes, flops + own_flops)
         program.release()
     return sorted(totals.values(), key=lambda kernel: -kernel.seconds)
+
+
+def _work_done(dispatch: Dispatch, span: Span) -> tuple[int, int]:
+    """Its bytes and operations. Each key that a span reaches is read once, and meets the tokens from its own on."""
+    if not (keys := dispatch.positions):
+        return dispatch.bytes, dispatch.flops
+    seen = [min(max(span.position + token + 1 - keys.start, 0), len(keys)) for token in range(span.length)]
+    return dispatch.bytes * seen[-1] // len(keys), dispatch.flops * sum(seen) // (len(keys) * len(seen))

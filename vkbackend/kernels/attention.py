@@ -121,7 +121,8 @@ def attention(g: Builder, qkv: Projection | Latents, layer: Attention, groups: S
             tensors |= {"query_norm": layer.sinks} if layer.sinks else {}
             keys, per_key = min(depth, segment.tokens), group.rows * layer.heads * format.head_size
             moved, parameters = group.spans * keys * format.bytes_per_token, parameters | segment.parameters()
-            g.add(pipeline, (layer.heads, group.rows), tensors, parameters, bytes=moved, flops=4 * keys * per_key)
+            grid = layer.heads, group.rows
+            g.add(pipeline, grid, tensors, parameters, bytes=moved, flops=4 * keys * per_key, positions=range(keys))
             g.routes.add("direct")
             continue
         route = choose_route(g.target, format, layer.group_heads, group)
@@ -266,6 +267,7 @@ def _attend(
                     parameters | own | {"first_key": piece.start, "keys": len(piece)},
                     bytes=group.lanes * len(piece) * reading.token_bytes // len(route.passes),
                     flops=4 * len(piece) * group.rows * layer.heads * format.head_size // len(route.passes),
+                    positions=reading.segment.positions(piece),
                 )
             parameters["resumes"] = 1
     return partials

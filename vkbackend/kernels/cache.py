@@ -160,6 +160,10 @@ class Segment(NamedTuple):
     def tokens(self) -> int:
         return self.end - self.start
 
+    def positions(self, keys: range) -> range:
+        """Of keys that are counted from its start, for a sequence that starts in the first segment."""
+        return range(self.start + keys.start, self.start + keys.stop)
+
     def parameters(self) -> dict[str, int]:
         own, pool = {"segment_start": self.start, "segment_tokens": self.tokens}, self.pool
         if not pool:
@@ -235,6 +239,7 @@ def expand(
         {"keys": segment.keys, "values": segment.values, "expanded_keys": window[0], "expanded_values": window[-1]},
         {"first_span": span, "first_key": keys.start, "keys": len(keys), **segment.parameters()},
         bytes=len(keys) * (format.bytes_per_token + format.expanded.bytes_per_token),
+        positions=segment.positions(keys),
     )
 
 

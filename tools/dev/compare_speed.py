@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Measure vkinfer and llama.cpp's Vulkan back end side by side, and print the ratios as a Markdown table.
+"""Measure this checkout beside llama.cpp's Vulkan back end and an earlier release, and print a Markdown table.
 
-    compare_peer.py --llama-bench PATH --work FOLDER [-r 7] [--json FILE] [--chart FILE] [ROW ...]
+    compare_speed.py --work FOLDER [--llama-bench PATH] [--release FOLDER] [-r 7] [--json FILE] [--chart FILE] [ROW ...]
 
-A ROW is a name below, `main` (the default: the rows with a target above 1) or `all`.
+A ROW is a name below, `main` (the default) or `all`. The release's folder is a checkout, as `git worktree add` makes.
 Models with random weights are written to the work folder and reused. Each figure is the median of the samples.
 """
 
@@ -34,8 +34,6 @@ class Row:
     depth: int = 0
     coopmat2: bool = True
     matrix_cores: bool = True
-    targets: tuple[float, float] = (1.0, 1.0)
-    """The ratios wanted, in the order of TESTS."""
     peer_best_prompt: bool = False
     """The peer's short prompts are slowed by its compiling, so its best sample is the fair one."""
 
@@ -65,21 +63,21 @@ class Row:
 
 
 ROWS = {
-    "llama-1b": Row("llama-1b", targets=(1.45, 1.1), peer_best_prompt=True),
-    "llama-8b": Row("llama-8b", targets=(1.35, 1.1)),
-    "qwen35-2b": Row("qwen35-2b", targets=(2.2, 1.4)),
-    "llama-8b-32k": Row("llama-8b", depth=32768, targets=(1.4, 1.2)),
-    "qwen35-2b-128k": Row("qwen35-2b", cache="q8_0", depth=131072, targets=(2.5, 2.3)),
+    "llama-1b": Row("llama-1b", peer_best_prompt=True),
+    "llama-8b": Row("llama-8b"),
+    "qwen35-2b": Row("qwen35-2b"),
+    "llama-8b-32k": Row("llama-8b", depth=32768),
+    "qwen35-2b-128k": Row("qwen35-2b", cache="q8_0", depth=131072),
     "llama-8b-khr": Row("llama-8b", coopmat2=False),
     "qwen35-2b-khr": Row("qwen35-2b", coopmat2=False),
     "qwen35-27b": Row("qwen35-27b"),
     "llama-8b-q8_0": Row("llama-8b", "Q8_0"),
     "llama-8b-q4_0": Row("llama-8b", "Q4_0"),
     "llama-3b": Row("llama-3b"),
-    "llama-8b-iq4_xs": Row("llama-8b", "IQ4_XS", targets=(1.0, 0.9)),
-    "llama-8b-iq3_s": Row("llama-8b", "IQ3_S", targets=(1.0, 0.9)),
-    "llama-8b-q3_k": Row("llama-8b", "Q3_K", targets=(1.0, 0.9)),
-    "qwen3moe-30b": Row("qwen3moe-30b", targets=(1.0, 0.9)),
+    "llama-8b-iq4_xs": Row("llama-8b", "IQ4_XS"),
+    "llama-8b-iq3_s": Row("llama-8b", "IQ3_S"),
+    "llama-8b-q3_k": Row("llama-8b", "Q3_K"),
+    "qwen3moe-30b": Row("qwen3moe-30b"),
     "qwen35moe-35b": Row("qwen35moe-35b"),
     "gemma3-4b": Row("gemma3-4b"),
     **{
@@ -92,8 +90,11 @@ ROWS = {
     "qwen35-27b-ptq1_0": Row("qwen35-27b", "PTQ1_0"),
 }
 SETS = {
-    "main": [name for name, row in ROWS.items() if min(row.targets) > 1],
-    "all": [name for name, row in ROWS.items() if row.weights != "PTQ1_0"],  # which llama.cpp can't load
+    "main": [
+        *("llama-1b", "llama-8b", "qwen35-2b", "qwen35moe-35b", "llama-8b-iq4_xs", "qwen35-27b-ptq1_0"),
+        *("llama-8b-32k", "qwen35-2b-128k", "llama-8b-subgroup", "llama-8b-subgroup-8k"),
+    ],
+    "all": list(ROWS),
 }
 
 
@@ -143,46 +144,55 @@ def by_test(jsonl: str) -> dict[str, dict[str, Any]]:
     return {f"pp{each['n_prompt']}" if each["n_prompt"] else f"tg{each['n_gen']}": each for each in results}
 
 
-def measure(row: Row, folder: Path, llama_bench: Path, repetitions: int) -> dict[str, Any]:
-    shared = row.bench_flags(folder, repetitions)
-    ours = by_test(vkinfer("bench", *shared, *row.own_flags))
-    peer = by_test(output_of([llama_bench, *shared, "-t", 8], row.peer_variables))
-    return {
-        test: compare(ours[test], peer[test], row.peer_best_prompt and test == "pp512") | {"target": target}
-        for test, target in zip(TESTS, row.targets, strict=True)
-    }
+def measure(row: Row, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """For each test, our speed and those of the others that can run it, with every sample."""
+    shared = row.bench_flags(args.work, args.repetitions)
+    runs = {"ours": by_test(vkinfer("bench", *shared, *row.own_flags, "--profile"))}
+    if args.release:
+        runs["release"] = by_test(vkinfer("bench", *shared, *row.own_flags, checkout=args.release.resolve()))
+    if args.llama_bench and row.weights != "PTQ1_0":  # which llama.cpp can't load
+        runs["peer"] = by_test(output_of([args.llama_bench.resolve(), *shared, "-t", 8], row.peer_variables))
+    results: dict[str, dict[str, Any]] = {}
+    for test in TESTS:
+        samples = {name: run[test]["samples_ts"] for name, run in runs.items()}
+        speeds = {name: statistics.median(each) for name, each in samples.items()}
+        if "peer" in runs:
+            speeds["peer"] = peer_speed(runs["peer"][test], best=row.peer_best_prompt and test == "pp512")
+        results[test] = {**speeds, "share_of_ceiling": share_of_ceiling(runs["ours"][test]), "samples": samples}
+    return results
 
 
-def compare(ours: Mapping[str, Any], peer: Mapping[str, Any], peer_best: bool) -> dict[str, Any]:
-    if not peer["gpu_info"]:
+def peer_speed(result: Mapping[str, Any], *, best: bool) -> float:
+    if not result["gpu_info"]:
         raise Failure("llama-bench found no Vulkan device and ran on the CPU; check its driver")
-    our_speed = statistics.median(ours["samples_ts"])
-    peer_speed = max(peer["samples_ts"]) if peer_best else statistics.median(peer["samples_ts"])
-    return {
-        "ours": our_speed,
-        "peer": peer_speed,
-        "ratio": our_speed / peer_speed,
-        "peer_best": peer_best,
-        "our_samples": ours["samples_ts"],
-        "peer_samples": peer["samples_ts"],
-    }
+    return float(max(result["samples_ts"]) if best else statistics.median(result["samples_ts"]))
+
+
+def share_of_ceiling(result: Mapping[str, Any]) -> float:
+    """Of the measured arithmetic rate for a prompt, and of the measured bandwidth otherwise."""
+    profile, work = result["profile"], "flops" if result["n_prompt"] else "bytes"
+    steps_per_second = statistics.median(result["samples_ts"]) / profile["rows"]
+    each_step = sum(kernel[work] for kernel in profile["kernels"])
+    return float(each_step * steps_per_second / profile["ceilings"][f"{work}_per_second"])
 
 
 def table_line(label: str, results: Mapping[str, Any]) -> str:
     cells = [label]
     for result in (results[test] for test in TESTS):
-        cells += [f"{result['ours']:,.0f}", f"{result['peer']:,.0f}" + " (best)" * result["peer_best"]]
-        cells += [f"**{result['ratio']:.2f}**", f"{result['target']:g}"]
+        ratios = [f"{result['ours'] / result[other]:.2f}" if other in result else "" for other in ("peer", "release")]
+        cells += [f"{result['ours']:,.0f}", *ratios, f"{result['share_of_ceiling']:.0%}"]
     return "| " + " | ".join(cells) + " |"
 
 
 def draw(rows: Mapping[str, Any], device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    rows = {name: row for name, row in rows.items() if "peer" in row[TESTS[0]]}
     figure = Figure((9, 1 + 0.3 * len(rows)), layout="constrained")
     figure.suptitle(f"vkinfer's speed as a multiple of llama.cpp b9222 Vulkan, on one {device}")
     for axes, test in zip(figure.subplots(1, 2, sharey=True), TESTS, strict=True):
-        bars = axes.barh([ROWS[name].label for name in rows], [row[test]["ratio"] for row in rows.values()])
+        ratios = [row[test]["ours"] / row[test]["peer"] for row in rows.values()]
+        bars = axes.barh([ROWS[name].label for name in rows], ratios)
         axes.bar_label(bars, fmt="{:.2f}", padding=3)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=test, xmargin=0.15, ylim=(len(rows) - 0.4, -0.6))
@@ -192,16 +202,19 @@ def draw(rows: Mapping[str, Any], device: str, path: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    parser.add_argument("--llama-bench", required=True, type=Path, metavar="PATH", help="of llama.cpp b9222")
+    parser.add_argument("--llama-bench", type=Path, metavar="PATH", help="of llama.cpp b9222")
+    parser.add_argument("--release", type=Path, metavar="FOLDER")
     parser.add_argument("--work", required=True, type=Path, metavar="FOLDER", help="where the models are kept")
     parser.add_argument("-r", "--repetitions", type=int, default=7)
     parser.add_argument("--json", type=Path, metavar="FILE", help="every sample; written again after each row")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios to llama.cpp")
     args = parser.parse_args()
     args.rows = list(dict.fromkeys(name for word in args.rows or ["main"] for name in SETS.get(word, [word])))
     if unknown := [name for name in args.rows if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]}; choose from {', '.join([*SETS, *ROWS])}")
-    if not args.llama_bench.is_file():
+    if args.chart and not args.llama_bench:
+        parser.error("--chart draws the ratios to llama.cpp; give --llama-bench too")
+    if args.llama_bench and not args.llama_bench.is_file():
         parser.error(f"{args.llama_bench} does not exist; give the path of llama-bench")
     return args
 
@@ -212,18 +225,18 @@ def main() -> int:
     write_models([ROWS[name] for name in args.rows], args.work)
 
     print(f"{device['deviceName']}, {device['driver']}. Tokens a second, medians of {args.repetitions}.\n")
-    print("| Model, cache, depth |" + "".join(f" {test} | llama.cpp | Ratio | Target |" for test in TESTS))
+    print("| Model, cache, depth |" + "".join(f" {test} | × llama.cpp | × release | Of ceiling |" for test in TESTS))
     print("|---|" + "---:|" * 4 * len(TESTS), flush=True)
     rows: dict[str, Any] = {}
     for name in args.rows:
         try:
-            rows[name] = measure(ROWS[name], args.work, args.llama_bench.resolve(), args.repetitions)
+            rows[name] = measure(ROWS[name], args)
         except Failure as failure:
             print(f"{name}: {failure}", file=sys.stderr, flush=True)
             continue
         print(table_line(ROWS[name].label, rows[name]), flush=True)
         if args.json:
-            record = {"version": 1, "device": device["deviceName"], "driver": device["driver"], "rows": rows}
+            record = {"version": 2, "device": device["deviceName"], "driver": device["driver"], "rows": rows}
             args.json.write_text(json.dumps(record, indent=2) + "\n")
     if args.chart and rows:
         draw(rows, device["deviceName"], args.chart)
