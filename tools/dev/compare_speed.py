@@ -120,8 +120,14 @@ def vkinfer_command(*arguments: object, checkout: Path = CHECKOUT) -> list[str]:
     return [sys.executable, "-c", program, *map(str, arguments)]
 
 
-def vkinfer(*arguments: object, checkout: Path = CHECKOUT) -> str:
-    return output_of(vkinfer_command(*arguments, checkout=checkout))
+def vkinfer(*arguments: object) -> str:
+    return output_of(vkinfer_command(*arguments))
+
+
+def released(*arguments: object, checkout: Path, work: Path) -> str:
+    """An earlier checkout has device files of its own, since each would find the other's stale."""
+    command = vkinfer_command(*arguments, checkout=checkout.resolve())
+    return output_of(command, {"VKINFER_CACHE": str(work / "release-cache")})
 
 
 def write_model(row: Row, folder: Path) -> None:
@@ -149,7 +155,10 @@ def measure(row: Row, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     shared = row.bench_flags(args.work, args.repetitions)
     runs = {"ours": by_test(vkinfer("bench", *shared, *row.own_flags, "--profile"))}
     if args.release:
-        runs["release"] = by_test(vkinfer("bench", *shared, *row.own_flags, checkout=args.release.resolve()))
+        try:
+            runs["release"] = by_test(released("bench", *shared, *row.own_flags, checkout=args.release, work=args.work))
+        except Failure as failure:  # it may not know the architecture
+            print(f"the release: {failure}", file=sys.stderr, flush=True)
     if args.llama_bench and row.weights != "PTQ1_0":  # which llama.cpp can't load
         runs["peer"] = by_test(output_of([args.llama_bench.resolve(), *shared, "-t", 8], row.peer_variables))
     results: dict[str, dict[str, Any]] = {}
