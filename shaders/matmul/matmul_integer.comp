@@ -52,15 +52,13 @@ void multiply(uint at) {
         const vec4 x_scales = uintBitsToFloat(x_tile[x_at + 2]);
         UNROLLED(r, THREAD_ROWS) {
             const vec4 scales = uintBitsToFloat(weights[r][2]);
-            const int start = floatBitsToInt(FLOAT_ZERO), low = add_dots(start, weights[r][0], first);
-            float sum = sums[t][r];
-            if (OF_ANY_TYPE(scales_each_half)) {
-                sum = fma(scaled(low, scales.x), x_scales.x, sum);
-                sum = fma(scaled(add_dots(start, weights[r][1], second), scales.y), x_scales.x, sum);
-                if (OF_ANY_TYPE(has_offsets)) sum = fma(scales.z, x_scales.z, fma(scales.w, x_scales.w, sum));
-            } else {
-                sum = fma(scaled(add_dots(low, weights[r][1], second), scales.x), x_scales.x, sum);
-                if (OF_ANY_TYPE(has_offsets)) sum = fma(scales.z, x_scales.y, sum);
+            const int start = floatBitsToInt(FLOAT_ZERO);
+            const vec2 own = OF_ANY_TYPE(scales_each_half) ? scales.xy : scales.xx;
+            float sum = fma(scaled(add_dots(start, weights[r][0], first), own.x), x_scales.x, sums[t][r]);
+            sum = fma(scaled(add_dots(start, weights[r][1], second), own.y), x_scales.y, sum);
+            if (OF_ANY_TYPE(has_offsets)) {
+                sum = OF_ANY_TYPE(scales_each_half) ? fma(scales.z, x_scales.z, fma(scales.w, x_scales.w, sum))
+                                                    : fma(scales.z, x_scales.z + x_scales.w, sum);
             }
             sums[t][r] = sum;
         }

@@ -244,6 +244,18 @@ def test_an_outlier_costs_the_other_activations_little(rig_for, route):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
+def test_a_batchs_outlier_costs_the_other_half_of_its_unit_nothing(rig_for, kind):
+    rig = rig_for("int8")
+    values, x = rig.normal(16, 256), rig.normal(37, 256)
+    values[:, np.arange(256) % 32 < 16], x[:, ::32] = 0, 100
+    (matrix, weight), g = rig.matrix(16, 256, kind, values=values), rig.builder(37)
+    y = project(g, operand(rig, g, x)[0], matrix).tensor
+    rig.run(g)
+    assert_close(rig.read(y)[:37], x @ weight.T, bound("int8"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [3, 37])
 @pytest.mark.parametrize("outlier", [1e3, 1e9])
 def test_tokens_rounded_to_8_bits_stay_finite_and_close_beside_outliers(rig_for, outlier, tokens):
