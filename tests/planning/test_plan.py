@@ -7,12 +7,12 @@ import pytest
 
 from tests.support.models import tiny_model
 from tests.support.paper import PROFILE, header, paper_memory, paper_plan, step_at
-from tests.support.variants import slow_except
+from tests.support.variants import device_for, slow_except
 from vkbackend.device.profiles import BUILT_IN
 from vkbackend.errors import Error
 from vkbackend.formats.gguf.file import GGUFFile
 from vkbackend.graph.program import Program
-from vkbackend.planning.fit import draft_plan, plan_report
+from vkbackend.planning.fit import draft_plan, make_plan, plan_report
 from vkbackend.planning.step_graphs import Output
 from vkbackend.settings import Settings
 
@@ -188,3 +188,13 @@ def test_a_scratch_window_that_cannot_be_had_is_refused_only_if_it_was_demanded(
 def test_a_cache_type_that_the_heads_cannot_take_is_refused_at_load(flag):
     with header("llama-tiny", head_size=80, heads=16) as file, pytest.raises(Error, match=f"-ct{flag} q4_0 needs"):
         paper_plan(file, **{f"cache_type_{flag}": "q4_0"})
+
+
+@pytest.mark.parametrize("choice", ["auto", "off"])
+def test_the_log_says_which_steps_round_to_8_bits(monkeypatch, caplog, choice):
+    monkeypatch.setattr("vkbackend.kernels.target.Target.multiplies_integers", True)
+    device_for("subgroup")
+    with GGUFFile(tiny_model("llama-tiny")) as file, caplog.at_level("INFO", "vkbackend"):
+        make_plan(file, Settings(kernels="subgroup", int8_activations=choice))
+    for words in ("steps of 2 to 8 tokens round", "batches are multiplied in integer dot products"):
+        assert (words in caplog.text) == (choice == "auto")

@@ -17,7 +17,7 @@ class Tuning:
     """Units of a row that a thread loads at once."""
 
     handful_least_tokens: int = _one_of(4, 2, 3, 5, 9)
-    """From this many tokens, matrix cores pay even though weights must pass through shared memory."""
+    """From this many tokens, matrix cores pay; from one more, where `matvec` rounds to 8 bits."""
     handful_subgroups_per_core: int = _one_of(32, 16, 64, 128)
     handful_least_percent: int = _one_of(80, 0, 90, 101)
     """Workgroups that would keep less of the cores busy take fewer rows."""
