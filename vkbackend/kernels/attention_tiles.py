@@ -12,7 +12,7 @@ from vkbackend.kernels.target import Target, ceil_div, ceil_power_of_two, floor_
 
 _SCALAR_THREADS = 128
 _MOST_HELD = 16
-_DECODE_ROWS, _MOST_DECODE_TILES = 8, 3
+_DECODE_TILE_ROWS, _MOST_DECODE_TILES = 8, 3
 # For addresses, and for decoding an octet.
 _SPARE_REGISTERS = 40
 # By head size: the subgroups, the strips of each, the keys of a tile, and the chunks of the queries in registers.
@@ -71,7 +71,7 @@ def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool
         return None
     # Each further tile of rows decodes the keys again, which only the largest heads in f16 repay.
     tiles = _MOST_DECODE_TILES if head_size > 128 and _reads_halves(constants) else 1
-    if rows <= tiles * _DECODE_ROWS and decoding and not constants["PART"]:
+    if rows <= tiles * _DECODE_TILE_ROWS and decoding and not constants["PART"]:
         return _for_decoding(target, constants)
     if decoding or not _reads_halves(constants):
         return None
@@ -82,7 +82,7 @@ def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool
 
 def _for_decoding(target: Target, constants: dict[str, int]) -> Pipeline:
     """A subgroup's tile is as large as its registers can have on the way from memory."""
-    tile = {"TILE_ROWS": _DECODE_ROWS, "TILE_KEYS": 16 if constants["HEAD_SIZE"] > 128 else 32}
+    tile = {"TILE_ROWS": _DECODE_TILE_ROWS, "TILE_KEYS": 16 if constants["HEAD_SIZE"] > 128 else 32}
     return make_pipeline(target, "attention_decode", target.threads(4 * target.subgroup), **constants, **tile)
 
 

@@ -68,15 +68,17 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     bands, sums = tuple(ceil_div(rows, BAND) for rows in product.output_rows), tokens * (2 if product.gated else 1)
     # One token is bound by memory, so 16 bits cost nothing. Rotated weights are ternary, and bound by arithmetic.
     in_bytes = integer and target.rounds_handfuls and not product.exact and (tokens > 1 or product.rotated)
+    unit_bytes = 48 if in_bytes else 80 if integer else 128
+    emulated = target.capabilities.kind == "cpu"
+    scant = product.bits < _SCANT_BITS and tokens == 1 and not target.frugal and not emulated
 
     # A thread's loads in flight live in registers, and floats take four times as many. Many tokens give
     # enough arithmetic to hide a load, and unrolling it further only slows the compiler.
-    slow_compiler = tokens > 1 and target.capabilities.kind == "cpu"
-    scant = product.bits < _SCANT_BITS and tokens == 1 and not target.frugal and target.capabilities.kind != "cpu"
-    run = 1 if floats or slow_compiler else min(target.tuning.matvec_run, DECODE_ROWS // tokens)
-    run, unit_bytes = min(4, 2 * run) if scant else run, 48 if in_bytes else 80 if integer else 128
+    run = 1 if floats or (tokens > 1 and emulated) else min(target.tuning.matvec_run, DECODE_ROWS // tokens)
     work = _Work(bands, units, gcd(units, run), choices, sums, tokens * unit_bytes, tokens)
-    if product.gated and not scant and not (tokens <= 2 + in_bytes and _has_registers_for_two(target, product, work)):
+    if scant:
+        work = work._replace(run=gcd(units, min(4, 2 * run)))
+    elif product.gated and not (tokens <= (3 if in_bytes else 2) and _has_registers_for_two(target, product, work)):
         work = work._replace(run=gcd(units, max(1, run // 2)))
     if target.frugal:
         work = _within_registers(target, product, work)
