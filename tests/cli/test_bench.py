@@ -4,6 +4,8 @@ import re
 import shutil
 import statistics
 import subprocess
+from argparse import Namespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -107,12 +109,20 @@ def test_a_profile_counts_only_the_keys_that_attention_reads(vkinfer, tiny):
         assert kernel["bytes"] == 2 * 512 * (result["n_depth"] + 64)
 
 
-def test_the_comparison_takes_medians_and_refuses_a_peer_on_the_cpu():
-    peer = {"samples_ts": [20, 30, 120], "gpu_info": "a card"}
-    assert compare_speed.peer_speed(peer, best=False) == 30
-    assert compare_speed.peer_speed(peer, best=True) == 120
+def test_the_comparison_takes_medians_and_refuses_a_peer_on_the_cpu(monkeypatch, tmp_path):
+    def prompt_ratio(gpu_info="a card", **row):
+        for program, samples in (("vkinfer", [10, 60, 90]), ("output_of", [20, 30, 120])):
+            results = ({"n_prompt": n, "n_gen": 128, "samples_ts": samples, "gpu_info": gpu_info} for n in (0, 512))
+            monkeypatch.setattr(compare_speed, program, Mock(return_value="\n".join(map(json.dumps, results))))
+        args = Namespace(work=tmp_path, repetitions=3, release=None, llama_bench=tmp_path)
+        result = compare_speed.measure(compare_speed.Row("llama-1b", **row), args)["pp512"]
+        return result["ours"] / result["peer"]
+
+    monkeypatch.setattr(compare_speed, "share_of_ceiling", Mock())
+    assert prompt_ratio() == 2
+    assert prompt_ratio(peer_best_prompt=True) == 0.5
     with pytest.raises(compare_speed.Failure, match="CPU"):
-        compare_speed.peer_speed(peer | {"gpu_info": ""}, best=False)
+        prompt_ratio(gpu_info="")
 
 
 @pytest.mark.parametrize(("n_prompt", "rows", "share"), [(0, 1, 0.6), (512, 512, 0.25)])
