@@ -3,7 +3,7 @@
 //
 // A team of 8 x LANES threads owns a band of rows: each thread one row, and RUN units in every LANES * RUN.
 // A workgroup stages x in shared memory once, then strides over the bands. A row too long for that is staged in chunks.
-// With INTEGER, x is staged in fixed point: in 16 bits, or with BYTES in 8.
+// With INTEGER, x is staged in fixed point: in 16 bits, or with BYTES in 8. See matvec_input.glsl.
 //
 // With ROUTED, each choice of an expert is one step along the grid's second axis, and one row of y.
 // With PIECES too, a token chooses every expert in turn, and has a piece of x for each.
@@ -23,9 +23,6 @@ layout(push_constant) uniform Parameters {
 } p;
 
 #include "../weights/read.glsl"
-#if TIER >= TIER_SUBGROUP
-#include "fixed_point.glsl"
-#endif
 
 layout(constant_id = 13) const uint TOKENS = 1;
 layout(constant_id = 14) const uint LANES = 8;
@@ -38,7 +35,6 @@ layout(constant_id = 25) const bool HALF_OUTPUT = false;  // needs subgroups
 layout(constant_id = 27) const bool BYTES = false;        // needs INTEGER
 layout(constant_id = 28) const bool LOADS_AHEAD = false;  // of the next run, before this one is used
 
-
 INPUT(5, x);
 INPUT(6, norm);
 OUTPUT(7, y);
@@ -48,79 +44,19 @@ const uint FACTORS = GATED ? 2 : 1;
 #define TYPE_OF(f) ((f) == 0 ? type : TYPE1)
 #if TIER >= TIER_SUBGROUP
 const uint SHUFFLED = SUBGROUP < BAND ? 1 : LESSER(SUBGROUP, TEAM) / BAND;  // lanes that add up without shared memory
-const uint SQUARE_PARTS = THREADS / SUBGROUP;
 #else
-const uint SHUFFLED = 1, SQUARE_PARTS = THREADS;
+const uint SHUFFLED = 1;
 #endif
 const uint OWN_TOKENS = CEIL_DIV(TOKENS, LANES);  // that a thread writes
-const uint PLANES = BYTES ? 2 : INTEGER ? 4 : 8;  // 16-byte words that a unit of x takes
-const uint PLANE = CHUNK + 2;                     // padded against bank conflicts
 #define BAND_ROW (THREAD % BAND)
 #define LANE (THREAD % TEAM / BAND)
 
-shared uvec4 staged[TOKENS * PLANES * PLANE];
-shared vec4 staged_totals[INTEGER ? TOKENS * CHUNK : 1];
+#include "matvec_input.glsl"
+
 shared float lane_sums[TOKENS * FACTORS * THREADS / SHUFFLED];
-shared float square_sums[TOKENS * SQUARE_PARTS];
 
 Packed loaded[RUN][FACTORS], present[RUN][FACTORS];
-float squares[TOKENS];
-uint x_start = 0, y_start = 0;
-
-void stage_octet(const uint token, uint unit, uint octet, Octet value) {
-#if TIER >= TIER_SUBGROUP
-    if (INTEGER) {
-        vec4 totals;
-        uvec4 words;
-        if (BYTES) {
-            words.xy = to_bytes(value, totals);
-            words.zw = subgroupShuffleXor(words.xy, 1);
-        } else {
-            words = to_shorts(value, totals);
-        }
-        if (!BYTES || octet % 2 == 0) staged[(token * PLANES + octet * PLANES / 4) * PLANE + unit] = words;
-        if (octet == 0) staged_totals[token * CHUNK + unit] = totals;
-        return;
-    }
-#endif
-    UNROLLED(i, 2) staged[(token * PLANES + 2 * octet + i) * PLANE + unit] = floatBitsToUint(value[i]);
-}
-
-// Threads past the end repeat the last unit, so that no load waits behind a branch.
-void stage_round(uint first_unit, uint round) {
-    const uint octets = 4 * min(CHUNK, UNITS - first_unit);
-    const uint wanted = round * THREADS + THREAD, i = min(wanted, octets - 4 + THREAD % 4);
-#if TIER >= TIER_SUBGROUP
-    // With several tokens, a whole subgroup past the end saves more by leaving.
-    if (TOKENS > 1 && (round + 1) * THREADS > 4 * CHUNK && round * THREADS + gl_SubgroupID * SUBGROUP >= octets) return;
-#endif
-    UNROLLED(token, TOKENS) {
-        Octet value = OCTET(x, x_start + (token * UNITS + first_unit) * 4 + i);
-        if (NORM) {
-            if (wanted < octets) squares[token] += squares_of(value);
-            value = matrixCompMult(value, OCTET(norm, first_unit * 4 + i));
-        }
-        stage_octet(token, i / 4, i % 4, value);
-    }
-}
-
-void stage(uint first_unit, bool first_time) {
-    ROUNDS_OF(round, CEIL_DIV(4 * CHUNK, THREADS), stage_round(first_unit, round))
-    if (NORM && first_time && first_unit + CHUNK >= UNITS) UNROLLED(token, TOKENS) {
-#if TIER >= TIER_SUBGROUP
-        const float sum = subgroupAdd(squares[token]);
-        if (subgroupElect()) square_sums[token * SQUARE_PARTS + gl_SubgroupID] = sum;
-#else
-        square_sums[token * SQUARE_PARTS + THREAD] = squares[token];
-#endif
-    }
-}
-
-float inverse_rms(uint token) {
-    float sum = 0.0;
-    for (uint part = 0; part < SQUARE_PARTS; ++part) sum += square_sums[token * SQUARE_PARTS + part];
-    return inversesqrt(sum / float(32 * UNITS) + p.epsilon);
-}
+uint y_start = 0;
 
 #if TIER >= TIER_SUBGROUP
 // Adds a unit's product with x, in fixed point, to `sum`.

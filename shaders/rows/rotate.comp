@@ -5,18 +5,15 @@
 
 #include "../include/common.glsl"
 #include "../include/hadamard.glsl"
+#include "../include/rotation.glsl"
 #include "../include/workgroup_sum.glsl"
 
 layout(push_constant) uniform Parameters { COMMON_PARAMETERS; float epsilon; } p;
-layout(constant_id = 5) const uint BLOCK = 1024;
+layout(constant_id = 5) const uint OCTETS = 128;  // of a row
 layout(constant_id = 6) const bool NORM = false;
 layout(constant_id = 7) const bool INVERSE = false;
 layout(constant_id = 8) const bool HALF_INPUT = false;
 layout(constant_id = 9) const bool HALF_OUTPUT = false;
-// With more than one head in a group, head b * GROUPS + a first moves to a * GROUP_HEADS + b.
-layout(constant_id = 10) const uint GROUPS = 1;
-layout(constant_id = 11) const uint GROUP_HEADS = 1;
-layout(constant_id = 12) const uint OCTETS = 128;  // of a row
 
 INPUT(0, x);
 INPUT(1, norm);
@@ -25,8 +22,7 @@ OUTPUT(3, y);
 
 void main() {
     const uint row = GROUP.y * OCTETS, wanted = GROUP.x * THREADS + THREAD, octet = min(wanted, OCTETS - 1);
-    const uint head_octets = OCTETS / (GROUPS * GROUP_HEADS), head = octet / head_octets;
-    const uint source = row + (head % GROUP_HEADS * GROUPS + head / GROUP_HEADS) * head_octets + octet % head_octets;
+    const uint source = row + source_octet(octet, OCTETS);
     Octet value =
         HALF_INPUT ? Octet(from_halves(UVEC4(x, source).xy), from_halves(UVEC4(x, source).zw)) : OCTET(x, source);
     // All loads come before the first barrier. The transform is linear, so the norm's factor can wait for its end.

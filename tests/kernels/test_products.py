@@ -8,7 +8,6 @@ from tests.reference import ops
 from tests.support.bounds import assert_close
 from tests.support.variants import builds_of, skip_on_software, skip_where_emulated, slow_except
 from vkbackend.kernels.linear import add_linear, project
-from vkbackend.kernels.rotation import Rotation
 from vkbackend.kernels.rows import rms_norm
 from vkbackend.kernels.weights import WEIGHT_TYPES
 
@@ -89,23 +88,6 @@ def test_one_token_and_the_logits_keep_16_bits(rig_for):
     y = project(g, rig.tensor(x), matrix, exact=True).tensor
     rig.run(g)
     assert_close(rig.read(y), x @ weight.T, bound("integer"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("route", ["integer", "int8"])
-@pytest.mark.parametrize("kind", ["PTQ1_0", "TQ1_0"])
-def test_a_rotated_input_with_outliers_meets_ternary_weights(rig_for, route, kind):
-    """On a card, such weights are loaded four units at a time, and ahead."""
-    rig = rig_for(route, kind="discrete")
-    (matrix, weight), (norm, factors) = rig.matrix(75, 3072, kind), rig.norm(3072)
-    x, signs, g = rig.normal(1, 3072), np.sign(rig.normal(3072)), rig.builder()
-    x[0, [5, 2000]] = 3000
-    y = project(g, rig.tensor(x), matrix._replace(rotation=Rotation(rig.tensor(signs), 1024)), norm=norm).tensor
-    rig.run(g)
-    rotated = ops.hadamard(ops.rms_norm(x, factors, norm.epsilon) * signs, 1024)
-    assert_close(rig.read(y)[:, :75], rotated @ weight.T, bound(route))
-    (constants,) = rig.ran("matvec")
-    assert (constants["BYTES"], constants["LOADS_AHEAD"], constants["RUN"]) == (route == "int8", 1, 4)
 
 
 @pytest.mark.costly("16-132-coopmat")

@@ -86,6 +86,7 @@ SETS = {
         Job("qwen35moe-35b", rows=(1, 4, 16, 512, 1024), settings=_OFFLOADED),
         *(Job(shape, settings={}) for shape in ("gemma4moe-26b", "gpt-oss-20b", "deepseek2-30b", "qwen3next-80b")),
         *(Job("mistral3-8b", rows=(1, 512), weights=kind) for kind in ("NVFP4", "Q1_0")),
+        Job("qwen35-27b", rows=(1, 512), weights="PTQ1_0", settings={}),
         Job("deepseek2-30b", "q8_0", (1, 512)),
         *(Job("bert-22m", weights="F16", changes={"pooling": kind}, settings={"ctx_size": 512}) for kind in (1, 4)),
         Job("qwen3-embedding-600m", weights="Q8_0", settings={}),

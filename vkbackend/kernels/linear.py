@@ -11,7 +11,7 @@ from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.linear_shape import Product
 from vkbackend.kernels.matmul import matmul
 from vkbackend.kernels.matmul_small import MOST_TOKENS, matmul_small
-from vkbackend.kernels.matvec import matvec
+from vkbackend.kernels.matvec import can_rotate, matvec
 from vkbackend.kernels.rotation import Rotation, rotate
 from vkbackend.kernels.rows import Norm, as_operand, copy, rms_norm
 from vkbackend.kernels.target import DECODE_ROWS
@@ -49,9 +49,8 @@ def add_linear(g: Builder, residual: Tensor, x: Tensor, matrix: Matrix) -> None:
 
 def swiglu(g: Builder, x: Tensor, gate: Matrix, up: Matrix, *, norm: Norm | None = None, gelu: bool = False) -> Tensor:
     y, pairs = g.operand(x.rows, gate.columns), zip(gate.parts, up.parts, strict=True)
-    multiply(
-        g, x, y, [Product(pair, (pair[0].rows.start,), gated=True, gelu=gelu) for pair in pairs], norm, gate.rotation
-    )
+    products = [Product(pair, (pair[0].rows.start,), gated=True, gelu=gelu) for pair in pairs]
+    multiply(g, x, y, products, norm, gate.rotation, fills_y=len(products) == 1)
     return y
 
 
@@ -72,8 +71,12 @@ def multiply(
 ) -> None:
     """`fills_y` says that one product writes all of y."""
     if rotation:
-        x, norm = rotate(g, x, rotation, norm), None
         products = [product._replace(rotated=True) for product in products]
+        # Beside another product, a dispatch that rotates costs no time.
+        if fills_y and can_rotate(g.target, x, y, products[0], rotation):
+            matvec(g, x, y, products[0], norm, rotation=rotation)
+            return
+        x, norm = rotate(g, x, rotation, norm), None
     routing = products[0].routing
     batched = routing.tile_tokens if routing else not _row_by_row(g, x)
     if not batched:

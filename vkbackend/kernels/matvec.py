@@ -6,9 +6,12 @@ from math import gcd
 from typing import NamedTuple
 
 from vkalloc import align_up
+from vkbackend.device.capabilities import Tier
+from vkbackend.device.runtime import Pipeline
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.builder import Builder, make_pipeline
+from vkbackend.kernels.builder import Builder, make_pipeline, specialized, suits
 from vkbackend.kernels.linear_shape import Product
+from vkbackend.kernels.rotation import Rotation
 from vkbackend.kernels.rows import Norm
 from vkbackend.kernels.target import DECODE_ROWS, Target, ceil_div, halvings
 from vkbackend.kernels.weights import BAND, UNIT
@@ -18,6 +21,7 @@ _MOST_SWEEPS = 128
 # What waiting for a sweep's loads, and adding up a band, cost a core: as the work of that many more threads.
 _SWEEP_COST, _BAND_COST = 256, 600
 _LEAST_LANES = 4
+_MATRICES_BESIDE_SIGNS = 3
 # With fewer bits to a weight, a usual run has too few bytes on their way to hide the time that they take.
 _SCANT_BITS = 2
 # For addresses, for decoding a unit, and for a unit of x.
@@ -58,10 +62,46 @@ class Pieces(NamedTuple):
     size: int
 
 
-def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None, pieces: Pieces | None = None) -> None:
+def matvec(
+    g: Builder,
+    x: Tensor,
+    y: Tensor,
+    product: Product,
+    norm: Norm | None,
+    pieces: Pieces | None = None,
+    rotation: Rotation | None = None,
+) -> None:
+    """A rotation is one that `can_rotate` allows."""
     inputs = x._replace(width=pieces.size) if pieces else x
-    target, units = g.target, inputs.width // UNIT
-    floats = product.has_floats
+    pipeline, groups = _choose(g.target, inputs, y, product, norm, rotation)
+    tensors = product.tensors() | {"x": x, "y": y, "norm": norm.weight if norm else None}
+    parameters = {"epsilon": norm.epsilon if norm else 0.0, "choices": y.rows // x.rows}
+    if pieces:
+        pipeline = specialized(pipeline, PIECES=True)
+        parameters |= {"x_start": pieces.start // 8, "x_stride": pieces.stride // 8}
+    g.add(
+        pipeline,
+        (sum(groups), y.rows if product.routing else 1),
+        tensors | ({"w3": rotation.signs} if rotation else {}),
+        product.parameters(y, groups) | parameters,
+        **product.work(inputs),
+    )
+
+
+def can_rotate(target: Target, x: Tensor, y: Tensor, product: Product, rotation: Rotation) -> bool:
+    """Whether every workgroup can rotate x for itself, which for one token takes less time than a dispatch."""
+    if target.tier == Tier.BASELINE or (x.rows, x.item_bytes) != (1, 4) or len(product.parts) > _MATRICES_BESIDE_SIGNS:
+        return False
+    pipeline, _ = _choose(target, x, y, product, None, rotation)
+    whole_row = dict(pipeline.constants)["CHUNK"] * UNIT == x.width
+    return whole_row and rotation.block >= 8 * target.subgroup and suits(target, pipeline, 0)
+
+
+def _choose(
+    target: Target, x: Tensor, y: Tensor, product: Product, norm: Norm | None, rotation: Rotation | None
+) -> tuple[Pipeline, tuple[int, ...]]:
+    """Returns the workgroups of each output too."""
+    units, floats = x.width // UNIT, product.has_floats
     integer = target.multiplies_integers and not floats
     # Each choice of an expert is a product of its own, for one token.
     tokens, choices = (1, y.rows) if product.routing else (x.rows, 1)
@@ -85,21 +125,10 @@ def matvec(g: Builder, x: Tensor, y: Tensor, product: Product, norm: Norm | None
     layout = _best_layout(target, work)
 
     tiles = {"TOKENS": tokens, "LANES": layout.lanes, "RUN": work.run, "CHUNK": layout.chunk}
-    constants = product.constants(inputs.width) | tiles | {"NORM": bool(norm), "INTEGER": integer}
-    constants |= {"BYTES": in_bytes, "LOADS_AHEAD": scant}
-    parameters = {"epsilon": norm.epsilon if norm else 0.0, "choices": y.rows // x.rows}
-    if y.item_bytes == 2:
-        constants["HALF_OUTPUT"] = True
-    if pieces:
-        constants["PIECES"] = True
-        parameters |= {"x_start": pieces.start // 8, "x_stride": pieces.stride // 8}
-    g.add(
-        make_pipeline(target, "matvec", layout.threads, **constants),
-        (sum(layout.groups), choices),
-        product.tensors() | {"x": x, "y": y, "norm": norm.weight if norm else None},
-        product.parameters(y, layout.groups) | parameters,
-        **product.work(inputs),
-    )
+    constants = product.constants(x.width) | tiles | {"NORM": bool(norm), "INTEGER": integer}
+    constants |= {"BYTES": in_bytes, "LOADS_AHEAD": scant, "HALF_OUTPUT": y.item_bytes == 2}
+    constants |= rotation.constants() if rotation else {}
+    return make_pipeline(target, "matvec", layout.threads, **constants), layout.groups
 
 
 def _within_registers(target: Target, product: Product, work: _Work) -> _Work:

@@ -18,6 +18,10 @@ class Rotation(NamedTuple):
     group_heads: int = 1
     """Heads that the input has in turns of `groups`, and the matrix next to each other."""
 
+    def constants(self) -> dict[str, int]:
+        """See shaders/include/rotation.glsl."""
+        return {"BLOCK": self.block, "GROUPS": self.groups, "GROUP_HEADS": self.group_heads}
+
 
 def rotate(g: Builder, x: Tensor, rotation: Rotation, norm: Norm | None = None, *, inverse: bool = False) -> Tensor:
     y = g.temporary(x.rows, x.width) if inverse else g.operand(x.rows, x.width)
@@ -26,14 +30,12 @@ def rotate(g: Builder, x: Tensor, rotation: Rotation, norm: Norm | None = None, 
             g.target,
             "rotate",
             _THREADS,
-            BLOCK=rotation.block,
+            **rotation.constants(),
             OCTETS=x.width // 8,
             NORM=bool(norm),
             INVERSE=inverse,
             HALF_INPUT=x.item_bytes == 2,
             HALF_OUTPUT=y.item_bytes == 2,
-            GROUPS=rotation.groups,
-            GROUP_HEADS=rotation.group_heads,
         ),
         (ceil_div(x.width, LARGEST_BLOCK), x.rows),
         {"x": x, "norm": norm.weight if norm else None, "signs": rotation.signs, "y": y},
