@@ -10,20 +10,21 @@ has ended. First, untimed, come one request that holds the shared start and then
 import argparse
 import http.client
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from compare_speed import CHECKOUT, ROWS, vkinfer_command, write_models
+from compare_speed import CHECKOUT, ROWS, release_variables, vkinfer_command, write_models
 
 _ROOM = 2304
 _VOCABULARY = range(1000, 30000)
@@ -57,10 +58,12 @@ class Answer(NamedTuple):
 
 
 @contextmanager
-def running_server(checkout: Path, *flags: object) -> Iterator[int]:
+def running_server(checkout: Path, *flags: object, variables: Mapping[str, str] | None = None) -> Iterator[int]:
     """Yields its port."""
     command = vkinfer_command("serve", *flags, "--host", "127.0.0.1", "--port", 0, checkout=checkout)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env={**os.environ, **(variables or {})}
+    ) as process:
         assert process.stderr
         try:
             said = []
@@ -107,7 +110,8 @@ def measure(case: Case, checkout: Path, work: Path) -> tuple[float, list[str]]:
         return start + random.choices(_VOCABULARY, k=random.randint(least, most))
 
     flags = "-m", work / ROWS[case.row].file_name, "-np", case.clients, "-c", case.clients * (case.shared + _ROOM)
-    with running_server(checkout, *flags) as port, ThreadPoolExecutor(case.clients) as pool:
+    variables = None if checkout == CHECKOUT else release_variables(work)
+    with running_server(checkout, *flags, variables=variables) as port, ThreadPoolExecutor(case.clients) as pool:
         ask(port, case, prompt(*case.prompt), case.answer)
         list(pool.map(lambda ids: ask(port, case, ids, 32), [prompt(16, 64) for _ in range(case.clients)]))
         prompts = [[prompt(*case.prompt) for _ in range(case.requests)] for _ in range(case.clients)]

@@ -124,10 +124,13 @@ def vkinfer(*arguments: object) -> str:
     return output_of(vkinfer_command(*arguments))
 
 
-def released(*arguments: object, checkout: Path, work: Path) -> str:
+def release_variables(work: Path) -> dict[str, str]:
     """An earlier checkout has device files of its own, since each would find the other's stale."""
-    command = vkinfer_command(*arguments, checkout=checkout.resolve())
-    return output_of(command, {"VKINFER_CACHE": str(work / "release-cache")})
+    return {"VKINFER_CACHE": str(work / "release-cache")}
+
+
+def released(*arguments: object, checkout: Path, work: Path) -> str:
+    return output_of(vkinfer_command(*arguments, checkout=checkout.resolve()), release_variables(work))
 
 
 def write_model(row: Row, folder: Path) -> None:
