@@ -13,6 +13,9 @@
 #include "attention_direct.glsl"
 
 layout(constant_id = 12) const uint HELD = 1;  // chunks of 32 dimensions of the queries that stay in registers
+layout(constant_id = 13) const bool FINISHES = false;  // it has all the keys, and writes y as f16
+
+OUTPUT(6, y);
 
 const uint STRIPS = TILE_ROWS / (THREADS / SUBGROUP) / 16, CHUNKS = HEAD_SIZE / 32, STEPS = TILE_KEYS / 16;
 const uint ITEMS = TILE_KEYS * OCTETS, KEY_ROUNDS = ITEMS / THREADS, VALUE_ROUNDS = CEIL_DIV(ITEMS / 4, THREADS);
@@ -75,7 +78,7 @@ void load_queries() {
 
 void resume() {
     EACH_ROW(strip, lower) {
-        const vec2 sums = resumed_sums(OWN_ROW(strip, lower));
+        const vec2 sums = FINISHES ? vec2(NO_REFERENCE, 0) : resumed_sums(OWN_ROW(strip, lower));
         row_sums[strip][lower] = vec2(sums.x, LANE == 0 ? sums.y : 0.0);
         UNROLLED(quad, OCTETS / 2) {
             const vec4 values = sums.y > 0.0 ? PARTIAL(strip, lower, quad) : vec4(0);
@@ -156,23 +159,39 @@ void add_values() {
     }
 }
 
+uint y_octet(uint row) {
+    row += first_row;
+    return ((row / GROUP_HEADS * KV_HEADS + kv_head) * GROUP_HEADS + row % GROUP_HEADS) * OCTETS;
+}
+
+// Rows that only pad the batch become zeros.
+void clear_padding() {
+    const uint end = min(first_row + TILE_ROWS, p.span_rows * GROUP_HEADS);
+    for (uint i = max(first_row, rows_in_use) * OCTETS + THREAD; i < end * OCTETS; i += THREADS) {
+        UVEC4(y, y_octet(i / OCTETS - first_row) + i % OCTETS) = uvec4(0);
+    }
+}
+
 void store() {
     EACH_ROW(strip, lower) {
         vec2 sums = row_sums[strip][lower];
         UNROLLED(i, 2) sums.y += subgroupShuffleXor(sums.y, 1 + i);
         if (first_row + OWN_ROW(strip, lower) >= rows_in_use) continue;
-        if (LANE == 0) VEC2(partial_sums, first_partial + OWN_ROW(strip, lower)) = sums;
+        if (!FINISHES && LANE == 0) VEC2(partial_sums, first_partial + OWN_ROW(strip, lower)) = sums;
         UNROLLED(quad, OCTETS / 2) {
             vec4 values;
             UNROLLED(i, 4) values[i] = OUTPUT_OF(strip, lower, quad, i);
-            PARTIAL(strip, lower, quad) = values;
+            if (!FINISHES) PARTIAL(strip, lower, quad) = values;
+            else UVEC2(y, 2 * y_octet(OWN_ROW(strip, lower)) + quad / 4 * 16 + 4 * LANE + quad % 4) = to_halves(values * (1.0 / sums.y));
         }
     }
 }
 
 void main() {
-    if (!find_work()) {
-        leave_empty();
+    const bool works = find_work();
+    if (FINISHES) clear_padding();
+    if (!works) {
+        if (!FINISHES) leave_empty();
         return;
     }
     look_up_pages();

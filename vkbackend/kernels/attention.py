@@ -132,8 +132,11 @@ def attention(g: Builder, qkv: Projection | Latents, layer: Attention, groups: S
             route = route._replace(passes=tuple(specialized(each, EXPANDED=0b11) for each in route.passes))
         splits, least_keys = choose_splits(g.target, route, group, depth)
         queries = write_inputs(g, group, qkv, layer)
-        partials = _attend(g, group, queries, layer, route, splits, least_keys)
-        _merge(g, group, partials | {"projected": projected.tensor, "y": y}, projected, layer, route, splits)
+        if finishes := splits == 1 and _can_finish(g, group, layer, route):
+            route = route._replace(passes=(specialized(route.passes[0], FINISHES=True),))
+        partials = _attend(g, group, queries, y, layer, route, splits, least_keys)
+        if not finishes:
+            _merge(g, group, partials | {"projected": projected.tensor, "y": y}, projected, layer, route, splits)
         g.kv_splits = splits
         taken = {
             "direct": not route.window,
@@ -244,12 +247,28 @@ def _for_a_few_latents(g: Builder, group: SpanGroup, layer: Attention, y: Tensor
     return pipeline if suits(target, pipeline, _SHORT_REGISTERS) else None
 
 
+def _can_finish(g: Builder, group: SpanGroup, layer: Attention, route: Route) -> bool:
+    """Whether one dispatch reads all the keys, and has only a division left to do."""
+    format, (_, keys), *others = layer.cache.format, *layer.cache.reached(g.shape)
+    plain = format.types == ("f16", "f16") and not (layer.gated or layer.sinks or layer.padding)
+    whole = group.spans == 1 and not group.ragged and not others and keys <= route.split_keys
+    return plain and whole and "FINISHES" in route.passes[0].shader.constant_ids
+
+
 def _attend(
-    g: Builder, group: SpanGroup, queries: Tensor, layer: Attention, route: Route, splits: int, least_keys: int
+    g: Builder,
+    group: SpanGroup,
+    queries: Tensor,
+    y: Tensor,
+    layer: Attention,
+    route: Route,
+    splits: int,
+    least_keys: int,
 ) -> dict[str, Tensor]:
+    """A kernel that can write y is given it at any depth, so that temporaries keep their places."""
     format, rows = layer.cache.format, route.most_splits * queries.rows
     partials = {"partial_values": g.temporary(rows, format.head_size), "partial_sums": g.temporary(rows, 2)}
-    tensors = partials | {"queries": queries}
+    tensors = partials | {"queries": queries, "y": y}
     if len(route.passes) > 1:
         tensors |= {"scores": g.temporary(queries.rows, route.split_keys), "fades": g.temporary(queries.rows, 1)}
     parameters = group.parameters() | {"query_rows": route.query_rows, "split_rows": queries.rows, "resumes": 0}

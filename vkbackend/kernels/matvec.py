@@ -22,6 +22,8 @@ _MOST_SWEEPS = 128
 _SWEEP_COST, _BAND_COST = 256, 600
 _LEAST_LANES = 4
 _MATRICES_BESIDE_SIGNS = 3
+# For each thread. Smaller workgroups would repeat a rotation too often.
+_MOST_ROTATED_VALUES = 16
 # With fewer bits to a weight, a usual run has too few bytes on their way to hide the time that they take.
 _SCANT_BITS = 2
 # For addresses, for decoding a unit, and for a unit of x.
@@ -93,8 +95,9 @@ def can_rotate(target: Target, x: Tensor, y: Tensor, product: Product, rotation:
     if target.tier == Tier.BASELINE or (x.rows, x.item_bytes) != (1, 4) or len(product.parts) > _MATRICES_BESIDE_SIGNS:
         return False
     pipeline, _ = _choose(target, x, y, product, None, rotation)
-    whole_row = dict(pipeline.constants)["CHUNK"] * UNIT == x.width
-    return whole_row and rotation.block >= 8 * target.subgroup and suits(target, pipeline, 0)
+    tile = dict(pipeline.constants)
+    short = tile["CHUNK"] * UNIT == x.width <= _MOST_ROTATED_VALUES * tile["THREADS"]
+    return short and rotation.block >= 8 * target.subgroup and suits(target, pipeline, 0)
 
 
 def _choose(
