@@ -108,10 +108,10 @@ uvec4 unit_halves(const uint type, const Packed packed, const Decoded decoded, c
     }
     float16_t scale = float16_t(decoded.scales[octet / 2]), offset = float16_t(decoded.scales[2 + octet / 2]);
     if (type == TYPE_Q4_K || type == TYPE_Q5_K) {  // the same two numbers, with no trip through f32
-        precise const f16vec2 fields = unpackFloat2x16(decoded.fields | 0x64006400u + HIDDEN_ZERO) - 1024.0hf;
+        precise const f16vec2 fields = unpackFloat2x16(decoded.fields | 0xE4006400u + HIDDEN_ZERO) + f16vec2(-1024, 1024);
         precise const f16vec2 both = fields * unpackFloat2x16(packed.header[0].x);
         scale = both.x;
-        offset = -both.y;
+        offset = both.y;
     }
     if (type == TYPE_Q4_K || type == TYPE_Q4_0 || type == TYPE_Q4_1) {
         return nibbles_to_halves(packed.piece[0][octet], scale, offset);

@@ -34,6 +34,14 @@ def test_batches(rig, size):
     check(Layer(rig, 400, size=size), "attention_direct", (0, 29), (90, 32), (370, 30))
 
 
+@pytest.mark.costly("64-coopmat2", "256-coopmat2")
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_batch_whose_keys_are_not_split_needs_no_merge(rig, size):
+    rig.target = replace(rig.target, capabilities=replace(rig.target.capabilities, core_count=1))
+    check(layer := Layer(rig, 400, heads=6, size=size), "attention_direct", (0, 29), (300, 70))
+    assert [dispatch.label for dispatch in layer.g.dispatches] == ["attention_inputs", "attention_direct"]
+
+
 @pytest.mark.costly("64-q4_0-coopmat2", "128-f16-coopmat2", "128-q5_1-coopmat2", "256-f16-coopmat2")
 @pytest.mark.parametrize(("size", "kind"), [(64, "q4_0"), (128, "f16"), (128, "q5_1"), (256, "f16"), (256, "q8_0")])
 def test_decoding(rig, size, kind):

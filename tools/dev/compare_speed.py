@@ -3,7 +3,7 @@
 
     compare_speed.py --work FOLDER [--llama-bench PATH] [--release FOLDER] [-r 7] [--json FILE] [--chart FILE] [ROW ...]
 
-A ROW is a name below, `main` (the default) or `all`. The release's folder is a checkout, as `git worktree add` makes.
+A ROW is a name below, `main` (the default), `untuned` or `all`. The release's folder is a checkout of it.
 Models with random weights are written to the work folder and reused. Each figure is the median of the samples.
 """
 
@@ -74,6 +74,7 @@ ROWS = {
     "llama-8b-q8_0": Row("llama-8b", "Q8_0"),
     "llama-8b-q4_0": Row("llama-8b", "Q4_0"),
     "llama-3b": Row("llama-3b"),
+    "qwen2-7b": Row("qwen2-7b"),
     "llama-8b-iq4_xs": Row("llama-8b", "IQ4_XS"),
     "llama-8b-iq3_s": Row("llama-8b", "IQ3_S"),
     "llama-8b-q3_k": Row("llama-8b", "Q3_K"),
@@ -94,6 +95,7 @@ SETS = {
         *("llama-1b", "llama-8b", "qwen35-2b", "qwen35moe-35b", "llama-8b-iq4_xs", "qwen35-27b-ptq1_0"),
         *("llama-8b-32k", "qwen35-2b-128k", "llama-8b-subgroup", "llama-8b-subgroup-8k"),
     ],
+    "untuned": ["llama-3b", "qwen2-7b", "gemma3-4b"],
     "all": list(ROWS),
 }
 
