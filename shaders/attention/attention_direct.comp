@@ -5,6 +5,7 @@
 // A subgroup owns STRIPS strips of 16 rows. A thread has two rows of each, and four neighbouring keys in every 16.
 // So it needs only one reference and one sum for a row, and scores become weights where they lie.
 // TILE_KEYS * OCTETS is a multiple of THREADS.
+// With FINISHES, the range has all of one span's keys, and its result goes to y as attention_merge.comp would write it.
 // Tiers: coopmat2
 
 #include "../include/common.glsl"
@@ -13,9 +14,9 @@
 #include "attention_direct.glsl"
 
 layout(constant_id = 12) const uint HELD = 1;  // chunks of 32 dimensions of the queries that stay in registers
-layout(constant_id = 13) const bool FINISHES = false;  // it has all the keys, and writes y as f16
+layout(constant_id = 13) const bool FINISHES = false;
 
-OUTPUT(6, y);
+OUTPUT(6, y);  // f16
 
 const uint STRIPS = TILE_ROWS / (THREADS / SUBGROUP) / 16, CHUNKS = HEAD_SIZE / 32, STEPS = TILE_KEYS / 16;
 const uint ITEMS = TILE_KEYS * OCTETS, KEY_ROUNDS = ITEMS / THREADS, VALUE_ROUNDS = CEIL_DIV(ITEMS / 4, THREADS);
@@ -39,8 +40,8 @@ vec2 row_sums[STRIPS][2];  // the reference, and this thread's share of the sum
 #define SCORE(strip, lower, step, key) scores[strip][step][(key) / 2][2 * (lower) + (key) % 2]
 // A thread has 16 neighbouring dimensions in every 64 of a row's output, as four quads.
 #define OUTPUT_OF(strip, lower, quad, i) outputs[strip][(quad) / 4 * 8 + (quad) % 2 * 4 + (i)][2 * (lower) + (quad) / 2 % 2]
-#define PARTIAL(strip, lower, quad) \
-    VEC4(partial_values, (first_partial + OWN_ROW(strip, lower)) * 2 * OCTETS + (quad) / 4 * 16 + 4 * LANE + (quad) % 4)
+#define OWN_QUAD(quad) ((quad) / 4 * 16 + 4 * LANE + (quad) % 4)
+#define PARTIAL(strip, lower, quad) VEC4(partial_values, (first_partial + OWN_ROW(strip, lower)) * 2 * OCTETS + OWN_QUAD(quad))
 
 // Keys past the end repeat the last one, so that unused places are never read. Their weights are 0.
 void load(const bool side, uint tile_start) {
@@ -159,6 +160,7 @@ void add_values() {
     }
 }
 
+// Where a row of the tile starts.
 uint y_octet(uint row) {
     row += first_row;
     return ((row / GROUP_HEADS * KV_HEADS + kv_head) * GROUP_HEADS + row % GROUP_HEADS) * OCTETS;
@@ -182,7 +184,7 @@ void store() {
             vec4 values;
             UNROLLED(i, 4) values[i] = OUTPUT_OF(strip, lower, quad, i);
             if (!FINISHES) PARTIAL(strip, lower, quad) = values;
-            else UVEC2(y, 2 * y_octet(OWN_ROW(strip, lower)) + quad / 4 * 16 + 4 * LANE + quad % 4) = to_halves(values * (1.0 / sums.y));
+            else UVEC2(y, 2 * y_octet(OWN_ROW(strip, lower)) + OWN_QUAD(quad)) = to_halves(values * (1.0 / sums.y));
         }
     }
 }

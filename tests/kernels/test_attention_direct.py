@@ -40,6 +40,8 @@ def test_a_batch_whose_keys_are_not_split_needs_no_merge(rig, size):
     rig.target = replace(rig.target, capabilities=replace(rig.target.capabilities, core_count=1))
     check(layer := Layer(rig, 400, heads=6, size=size), "attention_direct", (0, 29), (300, 70))
     assert [dispatch.label for dispatch in layer.g.dispatches] == ["attention_inputs", "attention_direct"]
+    padding = rig.read(layer.g.dispatches[-1].tensors[-1])[70:]
+    assert len(padding) == 58 and not padding.any()
 
 
 @pytest.mark.costly("64-q4_0-coopmat2", "128-f16-coopmat2", "128-q5_1-coopmat2", "256-f16-coopmat2")

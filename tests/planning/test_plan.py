@@ -198,3 +198,16 @@ def test_the_log_says_which_steps_round_to_8_bits(monkeypatch, caplog, choice):
         make_plan(file, Settings(kernels="subgroup", int8_activations=choice))
     for words in ("steps of 2 to 8 tokens round", "batches are multiplied in integer dot products"):
         assert (words in caplog.text) == (choice == "auto")
+
+
+@pytest.mark.parametrize(
+    "shape", slow_except(["llama-tiny", "gemma3-tiny", "qwen3moe-tiny", "qwen35-tiny"], "llama-tiny")
+)
+@pytest.mark.parametrize("batch", [32, 512])
+def test_the_planned_scratch_serves_the_direct_kernels_at_any_depth(shape, batch):
+    """Their attention needs a merge only once its keys are split."""
+    facts = {"has_known_matrix_layout": True, "has_matrix_conversions": True, "core_count": 132}
+    with header(shape) as file:
+        plan = paper_plan(file, facts=facts, ctx_size=70000, ubatch_size=batch)
+    runtime = record_steps(plan, [(position, count) for position in (0, 300, 3000, 69000) for count in (batch, 16)])
+    assert "attention_direct" in {pipeline.shader.name for pipeline in runtime.pipelines}

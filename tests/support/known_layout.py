@@ -46,19 +46,15 @@ uint shuffled(uint value, uint lane) {
 float shuffled(float value, uint lane) { return uintBitsToFloat(shuffled(floatBitsToUint(value), lane)); }
 #define STORE_RESULTS(source, target, at, stride, order) for (uint e = 0; e < 4; ++e) \\
     target[(at) + (2 * LANE + e % 2) * (stride) + OWN_LINE / 4 + e / 2 * 2][OWN_LINE % 4] = source[e]
-#define LOAD_LINES(target, source, at, stride, order) for (uint e = 0; e < target.length(); ++e) \\
+#define LOAD_WEIGHTS(target, source, at, stride, order) for (uint e = 0; e < 8; ++e) \\
     target[e] = unpackFloat2x16(source[(at) + (OWN_LINE + e / 4 * 8) * (stride) + e / 2 % 2][LANE])[e % 2]
-#define LOAD_TURNED(target, source, at, stride, order) for (uint e = 0; e < target.length(); ++e) target[e] = \\
-    unpackFloat2x16(source[(at) + (e / 2 % 2 * 8 + 2 * LANE + e % 2) * (stride) + e / 4][OWN_LINE / 2])[OWN_LINE % 2]
 """
 _REPLACEMENTS = {
     r"#define Weights .*\n#define Tokens .*\n#define Results .*\n": _MATRICES,
     r"\[\[unroll\]\]": "[[dont_unroll]]",  # or each barrier would take a second to compile
     r"(#define REPEAT_\d+\(i, count, BODY\)).*": r"\1 [[dont_unroll]] for (uint i = 0; i < count; ++i) { BODY }",
     "coopMatMulAdd": "multiply_add",
-    r"#define TokenPair .*": "#define TokenPair float16_t[8]",
-    r"coopMatLoad(\((both|pair).*BY_ROW)": r"LOAD_TURNED\1",
-    r"coopMatLoad\(": "LOAD_LINES(",
+    r"coopMatLoad\(weights,": "LOAD_WEIGHTS(weights,",
     r"coopMatStore\(sums": "STORE_RESULTS(sums",
     r"subgroupShuffle\(": "shuffled(",
     "gl_SubgroupID": "(gl_LocalInvocationIndex / 32)",

@@ -136,7 +136,7 @@ def attention(g: Builder, qkv: Projection | Latents, layer: Attention, groups: S
             route = route._replace(passes=(specialized(route.passes[0], FINISHES=True),))
         partials = _attend(g, group, queries, y, layer, route, splits, least_keys)
         if not finishes:
-            _merge(g, group, partials | {"projected": projected.tensor, "y": y}, projected, layer, route, splits)
+            _merge(g, group, partials | {"y": y}, projected, layer, route, splits)
         g.kv_splits = splits
         taken = {
             "direct": not route.window,
@@ -248,9 +248,9 @@ def _for_a_few_latents(g: Builder, group: SpanGroup, layer: Attention, y: Tensor
 
 
 def _can_finish(g: Builder, group: SpanGroup, layer: Attention, route: Route) -> bool:
-    """Whether one dispatch reads all the keys, and has only a division left to do."""
-    format, (_, keys), *others = layer.cache.format, *layer.cache.reached(g.shape)
-    plain = format.types == ("f16", "f16") and not (layer.gated or layer.sinks or layer.padding)
+    """Whether one dispatch reads all the keys, and a merge would have only a division left to do."""
+    (_, keys), *others = layer.cache.reached(g.shape)
+    plain = layer.cache.format.types == ("f16", "f16") and not (layer.gated or layer.sinks or layer.padding)
     whole = group.spans == 1 and not group.ragged and not others and keys <= route.split_keys
     return plain and whole and "FINISHES" in route.passes[0].shader.constant_ids
 
@@ -265,7 +265,7 @@ def _attend(
     splits: int,
     least_keys: int,
 ) -> dict[str, Tensor]:
-    """A kernel that can write y is given it at any depth, so that temporaries keep their places."""
+    """A kernel that can write y is given it at any depth, so that a merge changes no temporary's place."""
     format, rows = layer.cache.format, route.most_splits * queries.rows
     partials = {"partial_values": g.temporary(rows, format.head_size), "partial_sums": g.temporary(rows, 2)}
     tensors = partials | {"queries": queries, "y": y}
@@ -347,7 +347,7 @@ def _merge(
             HALF_OUTPUT=y.item_bytes == 2,
         ),
         (ceil_div(group.rows * layer.heads * ceil_div(format.head_size, 64) * 8 * teams, threads),),
-        tensors | {"sinks": layer.sinks},
+        tensors | {"projected": qkv.tensor if layer.gated else None, "sinks": layer.sinks},
         {
             **group.parameters(),
             "tokens": group.rows,
