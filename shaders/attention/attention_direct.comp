@@ -41,7 +41,8 @@ vec2 row_sums[STRIPS][2];  // the reference, and this thread's share of the sum
 // A thread has 16 neighbouring dimensions in every 64 of a row's output, as four quads.
 #define OUTPUT_OF(strip, lower, quad, i) outputs[strip][(quad) / 4 * 8 + (quad) % 2 * 4 + (i)][2 * (lower) + (quad) / 2 % 2]
 #define OWN_QUAD(quad) ((quad) / 4 * 16 + 4 * LANE + (quad) % 4)
-#define PARTIAL(strip, lower, quad) VEC4(partial_values, (first_partial + OWN_ROW(strip, lower)) * 2 * OCTETS + OWN_QUAD(quad))
+#define PARTIAL(strip, lower, quad) \
+    VEC4(partial_values, (first_partial + OWN_ROW(strip, lower)) * 2 * OCTETS + OWN_QUAD(quad))
 
 // Keys past the end repeat the last one, so that unused places are never read. Their weights are 0.
 void load(const bool side, uint tile_start) {
