@@ -200,9 +200,7 @@ def test_the_log_says_which_steps_round_to_8_bits(monkeypatch, caplog, choice):
         assert (words in caplog.text) == (choice == "auto")
 
 
-@pytest.mark.parametrize(
-    "shape", slow_except(["llama-tiny", "gemma3-tiny", "qwen3moe-tiny", "qwen35-tiny"], "llama-tiny")
-)
+@pytest.mark.parametrize("shape", ["llama-tiny", "gemma3-tiny", "qwen3moe-tiny", "qwen35-tiny"])
 @pytest.mark.parametrize("batch", [32, 512])
 def test_the_planned_scratch_serves_the_direct_kernels_at_any_depth(shape, batch):
     """Their attention needs a merge only once its keys are split."""

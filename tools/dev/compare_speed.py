@@ -3,7 +3,8 @@
 
     compare_speed.py --work FOLDER [--llama-bench PATH] [--release FOLDER] [-r 7] [--json FILE] [--chart FILE] [ROW ...]
 
-A ROW is a name below, `main` (the default), `untuned` or `all`. The release's folder is a checkout of it.
+A ROW is a name below, `main` (the default), `untuned` or `all`.
+The release's folder is a checkout, as `git worktree add` makes.
 Models with random weights are written to the work folder and reused. Each figure is the median of the samples.
 """
 
