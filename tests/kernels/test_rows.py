@@ -8,7 +8,7 @@ from tests.support.bounds import assert_close
 from tests.support.rig import POISON
 from tests.support.variants import builds_of, slow_except
 from vkbackend.formats.tensor_types import TENSOR_TYPES
-from vkbackend.kernels.rows import copy, output_rows, rms_norm
+from vkbackend.kernels.rows import copy, output_rows, rms_norm, skip_to_last
 from vkbackend.kernels.weights import WEIGHT_TYPES, embed
 
 
@@ -59,3 +59,12 @@ def test_the_output_row_is_the_last_in_use_and_not_padding(make_rig):
     last = output_rows(g, rig.tensor(values))
     rig.run(g)
     assert np.array_equal(rig.read(last), values[10:11])
+
+
+def test_after_skipping_to_the_last_token_a_step_has_only_that(make_rig):
+    rig = make_rig()
+    g = rig.builder(11, 300, every_row=False)
+    rest = skip_to_last(g)
+    rig.run(g)
+    header = rig.step.headers[0]
+    assert (header["position"], header["count"], rest.shape.rows, rest.shape.depth) == (310, 1, 1, g.shape.depth)

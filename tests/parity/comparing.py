@@ -6,6 +6,7 @@ from tests.reference.ops import relative_error
 from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_in_steps
 from tests.support.models import peer_logits_for
+from tests.support.requests import centred, greedy, run_one
 from tests.support.rewriting import f32_copy
 from tests.support.variants import BASELINES
 
@@ -33,3 +34,11 @@ def check_prefill_and_decode(engine, peer, ids, variant):
     """Each row is held to the bound, so that one wrong position can't hide among right ones."""
     for row, expected in zip(logits_in_steps(engine, ids, DECODED), peer, strict=True):
         assert_close(row, expected, BASELINE if variant in BASELINES else FAST)
+
+
+def check_generation(engine, peer, ids, variant):
+    """Generation runs other programs, in which only the prompt's last token gets past the last cache."""
+    outcome = run_one(engine, greedy(ids[:-DECODED], 1, reuse=False, top_logprobs=len(peer[0])))
+    last = peer[-DECODED - 1]
+    assert_close(outcome.logits[0], centred(last), BASELINE if variant in BASELINES else FAST)
+    assert last.max() - last[outcome.tokens[0]] < 0.05

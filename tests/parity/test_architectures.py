@@ -6,6 +6,7 @@ import pytest
 from shapes import SHAPES
 from tests.parity.comparing import (
     DECODED,
+    check_generation,
     check_prefill_and_decode,
     parity_engine,
     peer_without_rounding,
@@ -13,7 +14,6 @@ from tests.parity.comparing import (
 )
 from tests.support.engines import logits_in_steps, logits_of, token_ids
 from tests.support.models import peer_logits_for, tiny_model
-from tests.support.requests import greedy, run_one
 from tests.support.rewriting import f32_copy, floats_of, write_floats
 from tests.support.variants import BASELINES, MAIN_VARIANTS, VARIANTS, skip_on_software
 from vkbackend.models import ARCHITECTURES
@@ -52,9 +52,7 @@ def test_prefill_and_decode(name, variant):
         check_prefill_and_decode(engine, peer, IDS, variant)
         rings = {cache.segments[-1].end for cache in engine.plan.steps.store.slots.caches if cache.format.sliding}
         assert rings == ({64} if name.startswith(("gemma", "gpt-oss")) else set())
-        (token,) = run_one(engine, greedy(IDS[:-DECODED], 1, reuse=False)).tokens
-    last = peer[-DECODED - 1]
-    assert last.max() - last[token] < 0.05
+        check_generation(engine, peer, IDS, variant)
 
 
 @pytest.mark.parametrize("variant", MAIN_VARIANTS)
@@ -72,6 +70,8 @@ def test_under_lowered_limits(name, variant):
         assert any(len(cache.segments) > 1 for cache in store.slots.caches)
         assert recurs or any(len(matrix.parts) > 1 for matrix in store.matrices.values())
         check_prefill_and_decode(engine, peer, IDS, variant)
+        if name == "gemma4" or variant not in BASELINES:
+            check_generation(engine, peer, IDS, variant)
 
 
 @pytest.mark.parametrize("variant", ["baseline", "subgroup", "coopmat"])

@@ -10,6 +10,7 @@ from tests.reference.ops import relative_error
 from tests.support.bounds import assert_close
 from tests.support.engines import engine_for, logits_in_steps, logits_of, token_ids
 from tests.support.models import tiny_model
+from tests.support.requests import centred, forced, run_one
 from tests.support.variants import BASELINES, VARIANTS, skip_on_software
 from vkbackend.graph.program import run_once
 from vkbackend.kernels.rows import copy
@@ -65,6 +66,13 @@ def test_prefill_and_decode_across_tiles_and_segments(architecture, variant, mon
     assert not records
     assert_close(ours, expected, BASELINE if variant in BASELINES else FAST)
     assert relative_error(ours, expected) < relative_error(ours, exact) / 2
+
+
+def test_a_prompt_whose_last_token_moves_a_tile_into_a_record():
+    """With one layer, every run quantizes the same keys."""
+    with engine_for(tiny_model("llama-tiny", "Q4_K", layers=1), ubatch_size=32, ctx_size=416, **TYPES) as engine:
+        generated = run_one(engine, forced(IDS[:384], IDS[384:387])).logits
+        assert_close(generated, centred(logits_of(engine, IDS[:386])[383:]), BASELINE)
 
 
 def test_sliding_layers_stay_exact_beside_records():

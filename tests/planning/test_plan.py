@@ -118,6 +118,21 @@ def test_a_short_prompt_does_the_same_work_at_any_capacity(tiny, settings):
     assert work(1024) == work(131072)
 
 
+@pytest.mark.parametrize(
+    ("shape", "changes", "attending"),
+    [("llama-8b", {}, 5), ("qwen35-2b", {"layers": 8}, 1), ("deepseek2-30b", {}, 5), ("gemma4-tiny", {}, 3)],
+)
+def test_a_prompts_rows_stop_at_the_last_cache(shape, changes, attending):
+    """Gemma 4's last two layers read the caches of earlier ones."""
+    with header(shape, **{"layers": 6} | changes) as file:
+        plan = paper_plan(file, "rx580-radv", ctx_size=4096, ubatch_size=128)
+    silent, sampling = (step_at(plan, 3000, 128, output).dispatches for output in (Output.NOTHING, Output.TOKEN))
+    assert sum(dispatch.label == "attention_merge" for dispatch in silent) == attending
+    assert silent[-1].label.endswith("_inputs")
+    one_token = step_at(plan, 3127, 1, Output.TOKEN).dispatches
+    assert sum(dispatch.flops for dispatch in sampling) <= sum(dispatch.flops for dispatch in (*silent, *one_token))
+
+
 def test_depth_compiles_nothing_new_with_a_quantized_cache(qwen):
     plan = paper_plan(qwen, ctx_size=LONGEST, ubatch_size=64, **QUANTIZED)
     for count in (1, 64):
@@ -128,7 +143,7 @@ def test_depth_compiles_nothing_new_with_a_quantized_cache(qwen):
 @pytest.mark.parametrize("depth", slow_except([1 << 10, 1 << 14, 1 << 20], 1 << 14))
 @pytest.mark.parametrize("profile", ["strix-halo-windows", "uhd620-windows"])
 def test_work_in_a_submission_stays_within_the_budget(profile, depth):
-    with header("qwen35-2b", layers=4) as file:
+    with header("qwen35-2b", layers=8) as file:
         plan = paper_plan(file, profile, ctx_size=depth, **QUANTIZED)
     (memory, runtime), g = paper_memory(plan), step_at(plan, depth - 512, 512, Output.TOKEN)
     Program(memory, g.dispatches).submit()

@@ -28,7 +28,7 @@ def programs_for(engine: Engine, shape: StepShape) -> tuple[int, list[Program]]:
     steps, graphs = engine.runner.steps, []
     for splits in (None, *FORCED):
         steps.target = replace(steps.target, kv_splits=splits)
-        graphs.append(steps.step(shape, Output.NOTHING))
+        graphs.append(steps.step(shape, Output.HIDDEN_ROWS))
     engine.device.prepare([dispatch.pipeline for g in graphs for dispatch in g.dispatches])
     return graphs[0].kv_splits, [Program(engine.runner.memory, g.dispatches) for g in graphs]
 

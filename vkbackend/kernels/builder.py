@@ -1,6 +1,7 @@
 """The list of dispatches that a step's kernels append to."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -83,6 +84,12 @@ class Builder:
         """Whether one block may stand for all of its make, as in a graph that is only planned."""
         self.overlapped = 0
         """The first dispatch that has no copy from the host beside it yet."""
+
+    def going_on_as(self, shape: StepShape) -> "Builder":
+        """Returns a builder that appends to the same list. The step's routes stay those of its own shape."""
+        rest = copy(self)
+        rest.shape, rest.routes = shape, set()
+        return rest
 
     def temporary(self, rows: int, width: int, item_bytes: int = 4) -> Tensor:
         return Tensor.new(Role.TEMPORARY, rows, width, item_bytes)

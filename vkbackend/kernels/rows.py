@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.builder import Builder, make_pipeline, specialized
-from vkbackend.kernels.step_shape import row_bucket
+from vkbackend.kernels.step_shape import StepShape, row_bucket
 from vkbackend.kernels.target import ceil_div, ceil_power_of_two
 
 _COPY, _ADD_TO_Y, _GELU_TIMES_OTHER, _SOFT_CAP = range(4)
@@ -38,9 +38,9 @@ def patch(g: Builder, changes: Tensor) -> None:
 
 
 def output_rows(g: Builder, x: Tensor) -> Tensor:
-    """The rows whose output is wanted. Once the last cache is written, the others can be dropped."""
+    """The rows whose output is wanted."""
     shape = g.shape
-    if shape.every_row or (not shape.pieces and shape.groups[0].stepwise):
+    if not shape.drops_rows:
         return x
     y, threads = g.temporary(row_bucket(shape.spans * shape.output_rows), x.width), g.target.threads(256)
     g.add(
@@ -51,6 +51,13 @@ def output_rows(g: Builder, x: Tensor) -> Tensor:
         bytes=2 * y.size,
     )
     return y
+
+
+def skip_to_last(g: Builder) -> Builder:
+    """Returns a builder for the rest of a lone prompt's step, which then decodes its last token."""
+    pipeline = make_pipeline(g.target, "skip_to_last", g.target.threads(64))
+    g.add(pipeline, (1,), {"step_state": g.step_state}, {}, bytes=16)
+    return g.going_on_as(StepShape(depth=g.shape.depth, rotated=g.shape.rotated))
 
 
 def rms_norm(g: Builder, x: Tensor, norm: Norm, y: Tensor | None = None) -> Tensor:

@@ -62,6 +62,11 @@ class StepShape(NamedTuple):
         return self.draft_rows or 1
 
     @property
+    def drops_rows(self) -> bool:
+        """Whether it has rows whose output isn't wanted."""
+        return not self.every_row and not self.groups[-1].stepwise
+
+    @property
     def spans(self) -> int:
         return self.lanes + self.pieces
 

@@ -4,7 +4,7 @@ from vkbackend.graph.tensor import Tensor
 from vkbackend.kernels.attention import Attention, Rope, Sight, attention
 from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.encoding import Function, PositionKind, Positions, activate, add_positions, layer_norm
-from vkbackend.kernels.linear import add_linear, project
+from vkbackend.kernels.linear import Projection, add_linear, project
 from vkbackend.kernels.rows import add_bias
 from vkbackend.kernels.weights import UNIT
 from vkbackend.models.decoder import Block, Decoder
@@ -64,9 +64,12 @@ class _SelfAttention(Attending):
         self._ending = _Ending(store, f"{block}.attn_output", f"{block}.attn_output_norm", width)
 
     def __call__(self, g: Builder, x: Tensor) -> None:
+        self._ending.add(g, x, attention(g, self._project(g, x), self.heads))
+
+    def _project(self, g: Builder, x: Tensor) -> Projection:
         qkv = project_parts(g, x, self._inputs, None)
         add_bias(g, qkv.tensor, self._bias)
-        self._ending.add(g, x, attention(g, qkv, self.heads))
+        return qkv
 
 
 class _FeedForward:

@@ -8,7 +8,7 @@ from vkbackend.kernels.attention import Sight
 from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.encoding import take_image_rows
 from vkbackend.kernels.linear import project
-from vkbackend.kernels.rows import output_rows, rms_norm, soft_cap
+from vkbackend.kernels.rows import output_rows, rms_norm, skip_to_last, soft_cap
 from vkbackend.kernels.weights import embed
 from vkbackend.models.inventory import Inventory
 from vkbackend.models.layers.blocks import Attending
@@ -49,6 +49,9 @@ class Decoder:
         self._embedding_scale, capped = embedding_scale, store.numbers.get("final_logit_softcapping")
         self._logit_cap = store.numbers.number("final_logit_softcapping") if capped else None
         self._makes = _makes(store, blocks)
+        only_read = [isinstance(mix, Attending) and mix.heads.only_queries for mix, _ in blocks]
+        self.last_writer = max(index for index, reads in enumerate(only_read) if not reads)
+        """The last block with a cache or a state of its own."""
 
     def embed(self, g: Builder) -> Tensor:
         x = embed(g, self.token_embd, self._embedding_scale)
@@ -71,21 +74,44 @@ class Decoder:
         return [x]
 
     def run(self, g: Builder, x: Tensor, layers: range) -> Tensor:
-        """After the model's last block, only the rows whose output is wanted are left."""
+        """After the model's last block, only the rows whose output is wanted are left.
+
+        Once a lone prompt has filled every cache, its last token goes on by itself.
+        """
+        if g.shape.drops_rows and g.shape.spans == 1 and self._stopping_layer(layers):
+            self.fill_caches(g, x, layers)
+            x = self._output_rows(g, x)
+            g, layers = skip_to_last(g), range(self.last_writer, layers.stop)
         for index in self._distinct(layers) if g.abridged else layers:
             (mix, feed_forward), is_last = self.blocks[index], index == len(self.blocks) - 1
             mix(g, x)
             if is_last and not self.draft_head:
-                x = output_rows(g, x)
+                x = self._output_rows(g, x)
             feed_forward(g, x)
             if is_last and self.draft_head:
                 self.draft_head.follow(g, x)
-                x = output_rows(g, x)
+                x = self._output_rows(g, x)
         return x
+
+    def fill_caches(self, g: Builder, x: Tensor, layers: range) -> None:
+        """For a step with no output. It stops as soon as later tokens have all that they need."""
+        if mix := self._stopping_layer(layers):
+            self.run(g, x, range(layers.start, self.last_writer))
+            mix.fill_cache(g, x)
+        else:
+            self.run(g, x, layers)
+
+    def _stopping_layer(self, layers: range) -> Attending | None:
+        """The layer whose keys and values are the last thing that needs every row, if these layers have one."""
+        mix = self.blocks[self.last_writer][0]
+        return mix if isinstance(mix, Attending) and layers.stop == len(self.blocks) and not self.draft_head else None
+
+    def _output_rows(self, g: Builder, x: Tensor) -> Tensor:
+        return output_rows(g, x)
 
     def _distinct(self, layers: range) -> list[int]:
         """One block of each make, then the last. They need the same scratch as all of them, and are quicker to plan."""
-        return [*{self._makes[index]: index for index in layers[:-1]}.values(), layers[-1]]
+        return [*{self._makes[index]: index for index in layers[:-1]}.values(), *layers[-1:]]
 
     @property
     def cuts(self) -> list[int]:

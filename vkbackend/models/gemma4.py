@@ -69,6 +69,11 @@ class Gemma4(Decoder):
     def carried(self, x: Tensor) -> list[Tensor]:
         return [x, self._inputs] if self._input_width else [x]
 
+    def _output_rows(self, g: Builder, x: Tensor) -> Tensor:
+        if self._input_width:
+            self._inputs = output_rows(g, self._inputs)
+        return output_rows(g, x)
+
     def _rest_of_block(self, store: Inventory, index: int) -> Layer:
         block, width = f"blk.{index}", store.numbers.count("embedding_length")
         mixed, name = store.numbers.get("expert_count"), f"{block}.layer_output_scale.weight"
@@ -86,8 +91,7 @@ class Gemma4(Decoder):
         self, feed_forward: FeedForward, gate: Matrix, output: Branch, index: int, g: Builder, x: Tensor
     ) -> None:
         feed_forward(g, x)
-        inputs = self._inputs if self._inputs.rows == x.rows else output_rows(g, self._inputs)
-        output.add(g, x, gelu_times(g, project(g, x, gate).tensor, inputs, index * self._input_width))
+        output.add(g, x, gelu_times(g, project(g, x, gate).tensor, self._inputs, index * self._input_width))
 
 
 class _DenseAndExperts(FeedForward):

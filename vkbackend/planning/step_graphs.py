@@ -120,7 +120,7 @@ class StepGraphs:
     def _flops_per_token(self) -> tuple[int, int]:
         """For the weights, and for each key attended to."""
         dispatches = self.step(StepShape(), Output.NOTHING).dispatches
-        blocks = self.model.blocks[self.layers.start : self.layers.stop]
+        blocks = self.model.blocks[self.layers.start : min(self.layers.stop, self.model.last_writer)]
         layers = (mix.heads for mix, _ in blocks if isinstance(mix, Attending))
         growing = (layer.heads * layer.cache.format.head_size for layer in layers if not layer.cache.format.sliding)
         return sum(dispatch.flops for dispatch in dispatches), 4 * sum(growing)
@@ -136,6 +136,9 @@ class StepGraphs:
             assert drafter
             sample(g, drafter.logits(g), min(vocabulary, drafter.vocab_size), self.results, draft=True)
             return g
+        if output is Output.NOTHING and self.samples:
+            self.model.fill_caches(g, self._inputs(g), self.layers)
+            return g
         hidden = self.model.run(g, self._inputs(g), self.layers)
         if not self.samples:
             for carried, outbox in zip(self.model.carried(hidden), self.handoff, strict=True):
@@ -146,7 +149,7 @@ class StepGraphs:
             assert self.model.pooler and self.pooled
             pooled = self.model.pooler(g, self.model.normalised(g, hidden))
             copy(g, pooled, self.pooled, pooled.size)
-        elif output is not Output.NOTHING:
+        else:
             logits, chains = self.model.logits(g, hidden), self.layout if output is Output.CHAINED_TOKEN else None
             if output is not Output.PLAIN_TOKEN:
                 constrain(g, logits, vocabulary, masks=self.transfers[1], reported=self.transfers[0])
@@ -207,14 +210,14 @@ class StepGraphs:
         buckets = self.buckets
         for shape in _short_and_long(buckets.every_prefill()):
             yield self.step(shape._replace(every_row=True), Output.HIDDEN_ROWS, abridged=True)
-            yield self.step(shape, Output.TOKEN, abridged=True)
             if shape.rows <= self.logit_rows and self.samples:
                 yield self.read_logits(0, shape.rows)
         for shape in _short_and_long(buckets.every_decode()):
             yield self.step(shape, Output.TOKEN, abridged=True)
             if self.model.draft_head and self.samples and not shape.draft_rows:
                 yield self.step(shape, Output.DRAFT, abridged=True)
-        for shape in buckets.every_mixed(SHALLOW + 1):
+        # A lone prompt ends as a single row.
+        for shape in (*buckets.every_prefill(), *buckets.every_mixed(SHALLOW + 1)):
             yield from (
                 self.step(shape._replace(depth=depth), Output.TOKEN, abridged=True) for depth in (1, 2 * SHALLOW)
             )

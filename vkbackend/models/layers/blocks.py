@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vkbackend.errors import Error
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.attention import Attention, Rope, Sight, attention, write_inputs
+from vkbackend.kernels.attention import Attention, Latents, Rope, Sight, attention, write_inputs
 from vkbackend.kernels.builder import Builder
 from vkbackend.kernels.cache import KVARN, KVARN_HEAD_SIZES, LayerCache, is_quantized
 from vkbackend.kernels.linear import Projection, add_linear, project, swiglu
@@ -89,6 +89,15 @@ class Attending(ABC):
     @abstractmethod
     def __call__(self, g: Builder, x: Tensor) -> None: ...
 
+    @abstractmethod
+    def _project(self, g: Builder, x: Tensor) -> Projection | Latents: ...
+
+    def fill_cache(self, g: Builder, x: Tensor) -> None:
+        """Writes the keys and values, and attends to nothing."""
+        qkv = self._project(g, x)
+        for group in g.shape.groups:
+            write_inputs(g, group, qkv, self.heads)
+
 
 class SelfAttention(Attending):
     def __init__(self, store: Inventory, index: int, style: AttentionStyle, shared: LayerCache | None = None) -> None:
@@ -132,11 +141,6 @@ class SelfAttention(Attending):
 
     def __call__(self, g: Builder, x: Tensor) -> None:
         self.output.add(g, x, attention(g, self._project(g, x), self.heads))
-
-    def fill_cache(self, g: Builder, x: Tensor) -> None:
-        qkv = self._project(g, x)
-        for group in g.shape.groups:
-            write_inputs(g, group, qkv, self.heads)
 
     def _project(self, g: Builder, x: Tensor) -> Projection:
         qkv = project_parts(g, x, self.inputs, self.attn_norm)

@@ -11,17 +11,14 @@ _MOST_PADDING = 512
 
 class DraftModel:
     def __init__(self, model: Decoder) -> None:
-        self._model, self.vocab_size = model, model.vocab_size
+        self._model, self._layers, self.vocab_size = model, range(len(model.blocks)), model.vocab_size
 
     def follow(self, g: Builder, _: Tensor) -> None:
         """Reads the step's tokens too, so that its cache holds all that the other's does."""
-        self._hidden(g)
+        self._model.fill_caches(g, self._model.embed(g), self._layers)
 
     def logits(self, g: Builder) -> Tensor:
-        return self._model.logits(g, self._hidden(g))
-
-    def _hidden(self, g: Builder) -> Tensor:
-        return self._model.run(g, self._model.embed(g), range(len(self._model.blocks)))
+        return self._model.logits(g, self._model.run(g, self._model.embed(g), self._layers))
 
 
 def require_same_vocabulary(draft: Hyperparameters, model: Hyperparameters) -> None:

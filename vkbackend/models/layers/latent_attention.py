@@ -45,6 +45,11 @@ class LatentAttention(Attending):
         self.heads = Attention(heads, cache, rope, scale=score_gain * self._query_size**-0.5)
 
     def __call__(self, g: Builder, x: Tensor) -> None:
+        found = Heads.of(attention(g, self._project(g, x), self.heads), self.heads.heads, self._rotary + self._latent)
+        values = project_heads(g, found.piece(self._rotary, self._latent), self.attn_v_b)
+        add_linear(g, x, as_rows(g, values), self.attn_output)
+
+    def _project(self, g: Builder, x: Tensor) -> Latents:
         count, latent, rotary = self.heads.heads, self._latent, self._rotary
         size, plain = rotary + latent, self._query_size - rotary
         if x.rows == 1:  # a lone row's first columns are a tensor, so one product serves both
@@ -58,6 +63,4 @@ class LatentAttention(Attending):
             queries = project(g, queries, self.attn_q_b, norm=self.attn_q_a_norm).tensor
         query = Heads.of(queries, count, self._query_size)
         absorbed = project_heads(g, query.piece(0, plain), self.attn_k_b)
-        inputs = Latents(query.piece(plain, rotary), absorbed, key, self.latent_norm)
-        found = Heads.of(attention(g, inputs, self.heads), count, size)
-        add_linear(g, x, as_rows(g, project_heads(g, found.piece(rotary, latent), self.attn_v_b)), self.attn_output)
+        return Latents(query.piece(plain, rotary), absorbed, key, self.latent_norm)
