@@ -23,6 +23,7 @@ const uint MOST_ROWS = 128, STRIDE = 9, PAGE = MOST_ROWS * STRIDE;
 shared uvec4 tile[2 * PAGE];
 
 Packed carried[2][2];
+Decoded second[2];
 uvec4 tokens[2][TOKEN_BLOCKS];
 
 // The rows are staged in two shares: the upper or the lower 64, or with GATED those of one matrix.
@@ -43,8 +44,13 @@ void load_weights(const uint matrix, const uint type, const uint share, uint uni
 
 // Once the second page has them, the weights' registers are free for the four units from `next`.
 void stage(const uint matrix, const uint type, const uint share, const uint page, uint unit, uint next) {
-    const Packed packed = in_run(SHARE_TYPE(share), carried[share][0], carried[share][page]);
-    const Decoded decoded = decode_unit(SHARE_TYPE(share), packed, SHARE_ROW(share), unit & ~3u | 2 * SIDE | page);
+#define PACKED(i) in_run(SHARE_TYPE(share), carried[share][0], carried[share][i])
+#define DECODED(i) decode_unit(SHARE_TYPE(share), PACKED(i), SHARE_ROW(share), unit & ~3u | 2 * SIDE | (i))
+    const Packed packed = PACKED(page);
+    Decoded decoded = DECODED(page);
+    // Two units share most of the work on their scales, but only within one round of the loop.
+    if (page == 0) second[share] = DECODED(1);
+    else decoded = Decoded(second[share].scales, decoded.codes, second[share].fields);
     uvec4 halves[4];
     UNROLLED(octet, 4) halves[octet] = unit_halves(SHARE_TYPE(share), packed, decoded, octet);
     UNROLLED(pair, 4) {
@@ -78,14 +84,18 @@ void multiply(const uint matrix, const uint type) {
         const uint next = min(unit + 4, end_unit - 4);
         // These are macros, since NVIDIA's compiler takes minutes over matrices that pass through so many calls.
 #define STAGE(share, page) if (HAS_SHARE(share)) stage(matrix, type, share, 1 - page, page == 0 ? unit : next, next);
-#define MULTIPLY(page, side) \
-        UNROLLED(quad, 2) UNROLLED(i, BLOCKS) { \
-            Weights weights; \
-            coopMatLoad(weights, tile, page * PAGE + 16 * i * STRIDE + side * 4 + quad * 2, STRIDE, BY_ROW); \
-            UNROLLED(j, TOKEN_BLOCKS) sums[i][j] = coopMatMulAdd(weights, tokens_of(tokens[side][j], quad), sums[i][j]); \
+#define MULTIPLY(page, side, AFTER_A_QUAD) \
+        UNROLLED(quad, 2) { \
+            UNROLLED(i, BLOCKS) { \
+                Weights weights; \
+                coopMatLoad(weights, tile, page * PAGE + 16 * i * STRIDE + side * 4 + quad * 2, STRIDE, BY_ROW); \
+                UNROLLED(j, TOKEN_BLOCKS) sums[i][j] = coopMatMulAdd(weights, tokens_of(tokens[side][j], quad), sums[i][j]); \
+            } \
+            AFTER_A_QUAD \
         } \
         load_tokens(1 - page, side, page == 0 ? unit : next);
-#define MULTIPLY_PAGE(page) barrier(); STAGE(0, page) MULTIPLY(page, 0) STAGE(1, page) MULTIPLY(page, 1)
+        // Of a dozen places for the two shares, these are the fastest.
+#define MULTIPLY_PAGE(page) barrier(); MULTIPLY(page, 0, if (quad == 0) { STAGE(0, page) }) MULTIPLY(page, 1, ) STAGE(1, page)
         MULTIPLY_PAGE(0)
         MULTIPLY_PAGE(1)
     }

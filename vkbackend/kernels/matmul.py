@@ -20,6 +20,8 @@ _MOST_SPLITS = 8
 _TILE_COST_UNITS = 16
 # Adding up the splits takes as long as this much of the width, and loading the tokens as long as this many rows.
 _SUM_COST_UNITS, _TOKENS_COST_ROWS = 10, 64
+# A last round that leaves each tile a core to itself is shorter by this share.
+_LONE_TILE_SAVING = 0.35
 # For addresses, and for decoding a unit.
 _SPARE_REGISTERS = 40
 # With more tokens, sharing a decoded tile through shared memory is faster than decoding straight into matrices.
@@ -79,20 +81,24 @@ def _best_splits(target: Target, tiles: int, units: int, most: int) -> tuple[flo
     """Returns the time, in units, and the splits. They cut tiles that leave room on the cores, so that less is left."""
     # Plain tiles are half as large, so a core holds twice as many.
     per_core = target.tuning.matmul_groups_per_core * (1 if target.tier == Tier.COOPMAT else 2)
-    resident = target.capabilities.cores * per_core
+    cores = target.capabilities.cores
+    resident = cores * per_core
+    if tiles >= resident:
+        rounds = ceil_div(tiles, resident) - _LONE_TILE_SAVING * (0 < tiles % resident <= cores < resident)
+        return rounds * (units + _TILE_COST_UNITS), 1
     return min(
         (
             ceil_div(tiles * splits, resident) * (units / splits + _TILE_COST_UNITS) + _SUM_COST_UNITS * (splits > 1),
             splits,
         )
-        for splits in range(1, 1 + (most if tiles < resident else 1))
+        for splits in range(1, 1 + most)
     )
 
 
 def _best_rows(
     target: Target, x: Tensor, product: Product, tile_tokens: int, most_splits: int, choices: Iterable[int]
 ) -> int:
-    """A last round of tiles takes as long as any other, so smaller ones win where they fill it."""
+    """A last round of tiles takes nearly as long as any other, so smaller ones win where they fill it."""
 
     def time(rows: int) -> float:
         tiles = ceil_div(x.rows, tile_tokens) * sum(_row_tiles(product, rows))
