@@ -23,6 +23,11 @@ layout(push_constant) uniform Parameters {
     uint resumes;                 // whether an earlier range has left partial results
     uint splits, least_keys;      // no split takes fewer
     uint window_start;            // counted like the range
+#ifdef FROM_PROJECTION
+    ROPE_PARAMETERS;
+    uint stride, query_stride;  // of a token and of a query head, in octets like the three columns
+    uvec3 columns;
+#endif
 } p;
 
 #include "../cache/read.glsl"

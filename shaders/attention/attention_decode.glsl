@@ -1,10 +1,9 @@
 #version 450
 // Flash attention for tiles of 8 query rows, with keys and values decoded straight into matrices.
-// See attention.glsl for the layout, and direct.glsl for which elements a thread holds. Queries are f16.
+// See attention.glsl for the layout, and direct.glsl for which elements a thread holds.
 //
 // The subgroups take the split's tiles in turn, and meet only at the end. Keys, and then the values' dimensions, are the
 // rows of the matrices, and query rows are the columns. So a thread has two query rows, and two of every 16 keys.
-// Tiers: coopmat2
 
 #include "../include/common.glsl"
 #include "../include/coopmat.glsl"
@@ -13,6 +12,7 @@
 
 const uint ROWS = 8, SUBGROUPS = THREADS / SUBGROUP, SWEEP = SUBGROUPS * TILE_KEYS;
 const uint STEPS = TILE_KEYS / 16, CHUNKS = HEAD_SIZE / 32, PIECES = HEAD_SIZE / 64;
+const int ALL_STORAGE = gl_StorageSemanticsShared | gl_StorageSemanticsBuffer;
 const Channels NO_CHANNELS = Channels(uvec4(0), uvec4(0));
 
 shared uvec4 query[CHUNKS * SUBGROUP];
@@ -135,6 +135,9 @@ void store() {
     if (stores && own_quad == 0) VEC2(partial_sums, first_partial + own_row) = sums;
 }
 
+// Sets `query`. A subgroup's thread 4 * row + LANE reads that row's KEY_OCTET of each chunk.
+void find_inputs();
+
 void main() {
     if (!find_work()) {
         leave_empty();
@@ -142,12 +145,11 @@ void main() {
     }
     const uint own_start = gl_SubgroupID * TILE_KEYS;
     UNROLLED(side, 2) next_pages[side] = page_of(side == 1, min(first_key + own_start, end_key - 1));
-    for (uint chunk = gl_SubgroupID; chunk < CHUNKS; chunk += SUBGROUPS) {
-        query[chunk * SUBGROUP + gl_SubgroupInvocationID] = UVEC4(queries, (first_query + OWN_LINE) * OCTETS + KEY_OCTET(chunk));
-    }
+    find_inputs();
+    if (WRITES_CACHE) controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, ALL_STORAGE, gl_SemanticsAcquireRelease);
     load(KEY, first_key + own_start);
     UNROLLED(piece, PIECES) UNROLLED(pair, 4) outputs[piece][pair] = Results(0.0);
-    barrier();
+    if (!WRITES_CACHE) barrier();
 
     uint sweep = first_key;
     [[dont_unroll]] do {

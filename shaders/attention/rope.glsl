@@ -1,8 +1,8 @@
 // RoPE on one octet of a head. The includer has ROPE_PARAMETERS in `p`, and declares `turns`, which has each pair's
 // angle per position as a 64-bit fraction of a turn. For images, a word for each pair follows, with its axis.
 
-layout(constant_id = 10) const uint ROPE_PAIRS = 32;
-layout(constant_id = 11) const bool ROPE_HALVES = false;  // pair (j, j + ROPE_PAIRS) instead of (2j, 2j + 1)
+layout(constant_id = 30) const uint ROPE_PAIRS = 32;
+layout(constant_id = 31) const bool ROPE_HALVES = false;  // pair (j, j + ROPE_PAIRS) instead of (2j, 2j + 1)
 layout(constant_id = 24) const uint TEMPERATURE_SPAN = 0;  // queries grow after each such run of positions
 layout(constant_id = 28) const bool SHIFTED = false;       // whether images may have taken fewer positions than tokens
 layout(constant_id = 29) const uint CELL = 0;              // for an image's tokens, the side of a cell; see grid.glsl

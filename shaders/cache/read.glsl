@@ -5,8 +5,15 @@
 #include "index_macros.glsl"
 #endif
 
+#ifdef FROM_PROJECTION
+const bool WRITES_CACHE = true;
+BUFFER(0, restrict workgroupcoherent, keys);
+BUFFER(1, restrict workgroupcoherent, values);
+#else
+const bool WRITES_CACHE = false;
 INPUT(0, keys);
 INPUT(1, values);
+#endif
 
 const bool KEY = false, VALUE = true;
 

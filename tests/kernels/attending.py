@@ -15,7 +15,10 @@ from vkbackend.models.layers.rope import fixed_point_turns
 # What rounding allows: f32 throughout, f16 values or scales in the cache (a driver may round them toward zero),
 # and f16 queries and weights as well.
 FLOAT, HALF_CACHE, HALF = 1e-4, 1.5e-3, 3e-3
-_WRITERS = "attention_inputs", "latent_inputs", "attention_short", "latent_short", "cache_balance"
+_WRITERS = (
+    *("attention_inputs", "attention_short", "attention_decode_fused"),
+    *("latent_inputs", "latent_short", "cache_balance"),
+)
 
 
 class Layer:
@@ -31,11 +34,12 @@ class Layer:
         size=64,
         *,
         hybrid=False,
+        head_norms=True,
         rope=True,
         latent=False,
         segment_tokens=None,
     ):
-        """A hybrid layer has head norms, a gate, and RoPE by halves on only 32 dimensions.
+        """A hybrid layer has a gate, RoPE by halves on only 32 dimensions, and by default head norms.
 
         A latent one has no RoPE here. Its values are its keys, of which the first 64 dimensions don't count.
         """
@@ -50,7 +54,7 @@ class Layer:
         self._magnitude = 1.2 if hybrid else 1.0
         turns = Rope(rig.raw(fixed_point_turns(self._frequencies)), len(self._frequencies), hybrid, self._magnitude)
         norms, self._norm_weights = zip(rig.norm(size), rig.norm(size), strict=True)
-        self._layer = Attention(heads, self.cache, turns, norms if hybrid else None, hybrid)
+        self._layer = Attention(heads, self.cache, turns, norms if hybrid and head_norms else None, hybrid)
         self.q, self.gate = 1.5 * rig.normal(tokens, heads, size), rig.normal(tokens, heads, size)
         self.k, self.v = rig.normal(2, tokens, kv_heads, size)
         if not hybrid and not format.has_records:
@@ -84,7 +88,7 @@ class Layer:
 
     def expected(self, position, count):
         q, k, v = (part[: position + count] for part in (self.q, self.k, self.v))
-        if self.hybrid:
+        if self._layer.head_norms:
             q, k = (ops.rms_norm(part, weight, 1e-5) for part, weight in zip((q, k), self._norm_weights, strict=True))
         q, k = self._turned(q)[position:], self._turned(k)
         out = ops.cached_attention(q, k, v, position, self.size**-0.5, *self.types)

@@ -31,24 +31,43 @@ def check(layer, kernel, *steps):
 @pytest.mark.costly("64-coopmat2")
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_batches(rig, size):
-    check(Layer(rig, 400, size=size), "attention_direct", (0, 29), (90, 32), (370, 30))
+    """The first two are brief, and take smaller tiles."""
+    check(Layer(rig, 560, size=size), "attention_direct", (0, 29), (90, 32), (530, 30))
+    assert len({constants["TILE_ROWS"] for constants in rig.ran("attention_direct")}) == (2 if size < 256 else 1)
 
 
 @pytest.mark.costly("64-coopmat2", "256-coopmat2")
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_a_batch_whose_keys_are_not_split_needs_no_merge(rig, size):
     rig.target = replace(rig.target, capabilities=replace(rig.target.capabilities, core_count=1))
-    check(layer := Layer(rig, 400, heads=6, size=size), "attention_direct", (0, 29), (300, 70))
+    check(layer := Layer(rig, 520, heads=6, size=size), "attention_direct", (0, 29), (450, 70))
     assert [dispatch.label for dispatch in layer.g.dispatches] == ["attention_inputs", "attention_direct"]
     padding = rig.read(layer.g.dispatches[-1].tensors[-1])[70:]
     assert len(padding) == 58 and not padding.any()
 
 
-@pytest.mark.costly("64-q4_0-coopmat2", "128-f16-coopmat2", "128-q5_1-coopmat2", "256-f16-coopmat2")
-@pytest.mark.parametrize(("size", "kind"), [(64, "q4_0"), (128, "f16"), (128, "q5_1"), (256, "f16"), (256, "q8_0")])
+@pytest.mark.costly("64-q4_0-coopmat2", "128-q5_1-coopmat2", "256-f16-coopmat2")
+@pytest.mark.parametrize(("size", "kind"), [(64, "q4_0"), (128, "q5_1"), (256, "f16"), (256, "q8_0")])
 def test_decoding(rig, size, kind):
     rig.target = replace(rig.target, kv_splits=2)
-    check(Layer(rig, 700, (kind, kind), size=size), "attention_decode", (0, 1), (130, 2), (699, 1))
+    layer = Layer(rig, 700, (kind, kind), size=size, hybrid=kind == "f16")
+    check(layer, "attention_decode", (0, 1), (130, 2), (699, 1))
+
+
+@pytest.mark.costly(
+    "64-False-coopmat2", "64-True-coopmat2", "128-False-coopmat2", "256-False-coopmat2", "256-True-coopmat2"
+)
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_decoding_writes_its_own_keys(rig, size, hybrid):
+    """The cache has nothing past each step. The two tokens from 127 fall in two pages, and from 191 in two splits."""
+    rig.target = replace(rig.target, kv_splits=4)
+    layer, written = Layer(rig, 300, size=size, hybrid=hybrid, head_norms=False), 0
+    for position, count in ((0, 1), (1, 2), (127, 2), (191, 2), (193, 1)):
+        layer.write(position, batch=16, start=written)
+        layer.check(position, count)
+        assert [dispatch.label for dispatch in layer.g.dispatches] == ["attention_decode_fused", "attention_merge"]
+        written = position + count
 
 
 @pytest.mark.costly("64-100-coopmat2", "256-0-coopmat2", "256-100-coopmat2")
@@ -58,7 +77,8 @@ def test_several_sequences_decode(rig, size, sliding):
     rig.target = replace(rig.target, kv_splits=2)
     layer = SharedLayer(rig, size, sliding=sliding)
     layer.write(250, 0, 127)
-    assert "attention_decode" in layer.check(Span(2, 127, 1), Span(0, 250, 1), Span(1, 0, 1), rows=4, lanes=4)
+    kernel = "attention_decode" if sliding else "attention_decode_fused"
+    assert kernel in layer.check(Span(2, 127, 1), Span(0, 250, 1), Span(1, 0, 1), rows=4, lanes=4)
 
 
 @pytest.mark.costly
@@ -69,7 +89,7 @@ def test_drafts_take_several_tiles_of_rows(rig):
 
 @pytest.mark.costly
 def test_decoding_resumes_over_segments(rig):
-    check(Layer(rig, 700, size=128, segment_tokens=256), "attention_decode", (255, 2), (699, 1))
+    check(Layer(rig, 700, size=128, segment_tokens=256), "attention_decode_fused", (255, 2), (699, 1))
 
 
 @pytest.mark.costly("4-q8_0-coopmat2")

@@ -222,5 +222,5 @@ def test_the_planned_scratch_serves_the_direct_kernels_at_any_depth(shape, batch
     facts = {"has_known_matrix_layout": True, "has_matrix_conversions": True, "core_count": 132}
     with header(shape) as file:
         plan = paper_plan(file, facts=facts, ctx_size=70000, ubatch_size=batch)
-    runtime = record_steps(plan, [(position, count) for position in (0, 300, 3000, 69000) for count in (batch, 16)])
+    runtime = record_steps(plan, [(position, count) for position in (0, 300, 3000, 69000) for count in (batch, 16, 1)])
     assert "attention_direct" in {pipeline.shader.name for pipeline in runtime.pipelines}

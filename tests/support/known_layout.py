@@ -16,6 +16,7 @@ _KERNELS = (
     "attention_direct",
     "attention_wide",
     "attention_decode",
+    "attention_decode_fused",
     "matmul_tall",
     "matmul_direct",
     "matmul_small_direct",

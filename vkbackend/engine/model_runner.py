@@ -209,7 +209,8 @@ class ModelRunner:
             shape = buckets.mixed(rows, len(batch.pieces), end)
         else:
             request = first.sequence.request
-            shape = buckets.prefill(first.length, end, every_row=bool(request.on_logits) and end > request.first_logits)
+            every_row = bool(request.on_logits) and end > request.first_logits
+            shape = buckets.prefill(first.length, end, every_row=every_row, samples=first.samples)
             if shape.every_row:
                 output = Output.HIDDEN_ROWS
             elif not first.samples and first.length == self.steps.batch_tokens:

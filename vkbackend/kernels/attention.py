@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from vkalloc import align_up
 from vkbackend.device.runtime import Pipeline
 from vkbackend.graph.tensor import Tensor
-from vkbackend.kernels.attention_route import WINDOW_MULTIPLE, Route, choose_route, choose_splits
+from vkbackend.kernels.attention_route import WINDOW_MULTIPLE, Route, brief_route, choose_route, choose_splits
 from vkbackend.kernels.builder import Builder, make_pipeline, specialized, suits
 from vkbackend.kernels.cache import RECORD_TOKENS, LayerCache, Segment, balance_tiles, expand, is_quantized
 from vkbackend.kernels.heads import Heads
 from vkbackend.kernels.linear import Projection
 from vkbackend.kernels.rows import Norm
-from vkbackend.kernels.step_shape import SpanGroup, StepShape
+from vkbackend.kernels.step_shape import BRIEF, SpanGroup, StepShape
 from vkbackend.kernels.target import DECODE_ROWS, ceil_div, floor_power_of_two, halvings
 
 SHORT_ROWS = 4
@@ -36,6 +36,14 @@ class Rope(NamedTuple):
     """Queries are scaled by 1 + temperature × ln(1 + ⌊position / span⌋)."""
     cell: int = 0
     """If pairs turn with an image's rows and columns, the side of the cells that its tokens come in."""
+
+    def constants(self, shape: StepShape) -> dict[str, int]:
+        for_images = {"SHIFTED": self.cell > 0, "CELL": self.cell * shape.image}
+        return {name: value for name, value in for_images.items() if value} | {
+            "ROPE_PAIRS": self.pairs,
+            "ROPE_HALVES": self.halves,
+            "TEMPERATURE_SPAN": self.temperature_span,
+        }
 
 
 class Sight(Enum):
@@ -71,12 +79,10 @@ class Attention(NamedTuple):
 
     def input_constants(self, shape: StepShape) -> dict[str, int]:
         """For the kernels that turn projected heads into queries, keys and values."""
-        for_images = {"SHIFTED": self.rope.cell > 0, "CELL": self.rope.cell * shape.image, "PADDING": self.padding}
-        return {name: value for name, value in for_images.items() if value} | {
+        return {
+            **self.rope.constants(shape),
+            **({"PADDING": self.padding} if self.padding else {}),
             "GROUP_HEADS": self.group_heads,
-            "ROPE_PAIRS": self.rope.pairs,
-            "ROPE_HALVES": self.rope.halves,
-            "TEMPERATURE_SPAN": self.rope.temperature_span,
             "HEAD_NORM": bool(self.head_norms),
             "RING": self.cache.format.ring,
             "VALUE_NORM": self.value_norm,
@@ -125,16 +131,15 @@ def attention(g: Builder, qkv: Projection | Latents, layer: Attention, groups: S
             g.add(pipeline, grid, tensors, parameters, bytes=moved, flops=4 * keys * per_key, positions=range(keys))
             g.routes.add("direct")
             continue
-        route = choose_route(g.target, format, layer.group_heads, group)
-        if layer.sight is Sight.TWO_WAY or (layer.sight is Sight.IMAGES and g.shape.image):
-            route = route._replace(passes=tuple(specialized(each, TWO_WAY=True) for each in route.passes))
-        if layer.cache.in_order:  # it is read as a window is
-            route = route._replace(passes=tuple(specialized(each, EXPANDED=0b11) for each in route.passes))
-        splits, least_keys = choose_splits(g.target, route, group, depth)
-        queries = write_inputs(g, group, qkv, layer)
+        route, splits, least_keys = _route_and_splits(g, group, layer, depth)
+        if pipeline := _with_its_inputs(g, group, layer, route):
+            route, (tensors, parameters) = route._replace(passes=(pipeline,)), _projected(group, qkv, layer)
+            tensors["queries"] = projected.tensor
+        else:
+            tensors, parameters = {"queries": write_inputs(g, group, qkv, layer)}, {}
         if finishes := splits == 1 and _can_finish(g, group, layer, route):
             route = route._replace(passes=(specialized(route.passes[0], FINISHES=True),))
-        partials = _attend(g, group, queries, y, layer, route, splits, least_keys)
+        partials = _attend(g, group, tensors | {"y": y}, parameters, layer, route, splits, least_keys)
         if not finishes:
             _merge(g, group, partials | {"y": y}, projected, layer, route, splits)
         g.kv_splits = splits
@@ -146,6 +151,31 @@ def attention(g: Builder, qkv: Projection | Latents, layer: Attention, groups: S
         }
         g.routes.update(name for name, was_taken in taken.items() if was_taken)
     return y
+
+
+def _route_and_splits(g: Builder, group: SpanGroup, layer: Attention, depth: int) -> tuple[Route, int, int]:
+    """The last is the fewest keys of a split."""
+    route = choose_route(g.target, layer.cache.format, layer.group_heads, group)
+    if layer.cache.in_order:  # it is read as a window is
+        route = route._replace(passes=tuple(specialized(each, EXPANDED=0b11) for each in route.passes))
+    if layer.sight is Sight.TWO_WAY or (layer.sight is Sight.IMAGES and g.shape.image):
+        route = route._replace(passes=tuple(specialized(each, TWO_WAY=True) for each in route.passes))
+    elif g.shape.depth <= BRIEF and (brief := brief_route(g.target, route, group)):
+        return brief, 1, BRIEF
+    return route, *choose_splits(g.target, route, group, depth)
+
+
+def _with_its_inputs(g: Builder, group: SpanGroup, layer: Attention, route: Route) -> Pipeline | None:
+    """Returns the kernel that needs no `write_inputs`, if it serves. See attention_decode_fused.comp."""
+    format, (pipeline, *_) = layer.cache.format, route.passes
+    if pipeline.shader.name != "attention_decode" or route.row_tiles > 1 or group.ragged or g.shape.image:
+        return None
+    # Head norms would need a ninth binding.
+    plain = not (layer.head_norms or layer.value_norm or layer.only_queries or layer.sight is Sight.TWO_WAY)
+    if not plain or format.types != ("f16", "f16") or format.sliding:
+        return None
+    constants = dict(pipeline.constants) | layer.rope.constants(g.shape) | {"TOKENS": group.span_rows}
+    return make_pipeline(g.target, "attention_decode_fused", constants["THREADS"], **constants)
 
 
 def write_inputs(
@@ -206,7 +236,7 @@ def _projected(group: SpanGroup, qkv: Projection | Latents, layer: Attention) ->
         "stride": qkv.tensor.width // 8,
         "columns": tuple(column // 8 for column in qkv.columns),
         "query_stride": size // 8 * (2 if layer.gated else 1),
-        "epsilon": norms[0].epsilon if norms else 0.0,
+        **({"epsilon": norms[0].epsilon} if norms else {}),
     }
 
 
@@ -258,21 +288,23 @@ def _can_finish(g: Builder, group: SpanGroup, layer: Attention, route: Route) ->
 def _attend(
     g: Builder,
     group: SpanGroup,
-    queries: Tensor,
-    y: Tensor,
+    tensors: dict[str, Any],
+    parameters: dict[str, Any],
     layer: Attention,
     route: Route,
     splits: int,
     least_keys: int,
 ) -> dict[str, Tensor]:
     """A kernel that can write y is given it at any depth, so that a merge changes no temporary's place."""
-    format, rows = layer.cache.format, route.most_splits * queries.rows
+    format = layer.cache.format
+    split_rows = group.lanes * format.kv_heads * route.query_rows
+    rows = route.most_splits * split_rows
     partials = {"partial_values": g.temporary(rows, format.head_size), "partial_sums": g.temporary(rows, 2)}
-    tensors = partials | {"queries": queries, "y": y}
+    tensors = tensors | partials
     if len(route.passes) > 1:
-        tensors |= {"scores": g.temporary(queries.rows, route.split_keys), "fades": g.temporary(queries.rows, 1)}
-    parameters = group.parameters() | {"query_rows": route.query_rows, "split_rows": queries.rows, "resumes": 0}
-    parameters |= {"splits": splits, "least_keys": least_keys}
+        tensors |= {"scores": g.temporary(split_rows, route.split_keys), "fades": g.temporary(split_rows, 1)}
+    parameters = parameters | group.parameters() | {"query_rows": route.query_rows, "split_rows": split_rows}
+    parameters |= {"resumes": 0, "splits": splits, "least_keys": least_keys}
     for reading in _readings(g, group, layer.cache, route):
         windows = reading.window[0], reading.window[-1]
         keys, values = windows[0] or reading.segment.keys, windows[1] or reading.segment.values

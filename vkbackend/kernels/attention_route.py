@@ -8,7 +8,7 @@ from vkbackend.device.capabilities import Tier
 from vkbackend.device.runtime import Pipeline
 from vkbackend.errors import Error
 from vkbackend.formats.tensor_types import TENSOR_TYPES
-from vkbackend.kernels.attention_tiles import in_plain_floats, on_matrix_cores
+from vkbackend.kernels.attention_tiles import for_a_brief_prompt, in_plain_floats, on_matrix_cores
 from vkbackend.kernels.builder import specialized
 from vkbackend.kernels.cache import CacheFormat, is_quantized
 from vkbackend.kernels.step_shape import SpanGroup
@@ -110,6 +110,14 @@ def _route(target: Target, format: CacheFormat, group_heads: int, group: SpanGro
         most_splits, split_keys = 1, min(_SCALAR_KEYS, floor_power_of_two(score_keys))
     sizes = query_rows, tile_rows, row_tiles, groups, tile["TILE_KEYS"]
     return Route(passes, bool(pipeline), *sizes, most_splits, split_keys, window)
+
+
+def brief_route(target: Target, route: Route, group: SpanGroup) -> Route | None:
+    """For a lone prompt with few keys, which are then not split. It has the same scratch."""
+    if group.spans > 1 or group.ragged or not (pipeline := for_a_brief_prompt(target, route.passes[0])):
+        return None
+    tile_rows = dict(pipeline.constants)["TILE_ROWS"]
+    return route._replace(passes=(pipeline,), tile_rows=tile_rows, row_tiles=ceil_div(route.query_rows, tile_rows))
 
 
 def choose_splits(target: Target, route: Route, group: SpanGroup, depth: int) -> tuple[int, int]:

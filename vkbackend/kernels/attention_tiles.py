@@ -80,6 +80,14 @@ def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool
     return make_pipeline(target, "attention_direct", subgroups * target.subgroup, **constants, **tile)
 
 
+def for_a_brief_prompt(target: Target, pipeline: Pipeline) -> Pipeline | None:
+    """With so few keys, the longest rows set the time. So tiles have fewer rows, and more keys in each round."""
+    head_size = dict(pipeline.constants)["HEAD_SIZE"]
+    if pipeline.shader.name != "attention_direct" or head_size > 128:
+        return None
+    return specialized(pipeline, THREADS=4 * target.subgroup, TILE_ROWS=64, TILE_KEYS=64, HELD=head_size // 32)
+
+
 def _for_decoding(target: Target, constants: dict[str, int]) -> Pipeline:
     """A subgroup's tile is as large as its registers can have on the way from memory."""
     tile = {"TILE_ROWS": _DECODE_TILE_ROWS, "TILE_KEYS": 16 if constants["HEAD_SIZE"] > 128 else 32}

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from vkbackend.kernels.target import ceil_power_of_two
 
+BRIEF = 512
+"""A prompt that ends within this depth has steps of its own, whose attention is bound by latency."""
+
 
 class SpanGroup(NamedTuple):
     """Spans that the same dispatches serve. See shaders/include/spans.glsl."""

@@ -6,8 +6,8 @@ from itertools import product
 
 from vkbackend.kernels.attention import SHORT_ROWS
 from vkbackend.kernels.attention_route import window_keys
-from vkbackend.kernels.step_shape import StepShape, depth_bucket, row_bucket
-from vkbackend.kernels.target import Target, ceil_power_of_two
+from vkbackend.kernels.step_shape import BRIEF, StepShape, depth_bucket, row_bucket
+from vkbackend.kernels.target import DECODE_ROWS, Target, ceil_power_of_two
 from vkbackend.models.decoder import Decoder
 from vkbackend.models.inventory import Inventory
 from vkbackend.planning.prefix_storage import host_counts
@@ -15,7 +15,7 @@ from vkbackend.scheduler.batch import Resources
 from vkbackend.settings import Settings
 
 SHALLOW = 4096
-"""Up to this depth, only the decoding of a few rows is worth a recording for each of several depths."""
+"""Up to this depth, only brief prompts and the decoding of a few rows are worth recordings of their own."""
 _LEAST_MIXED_ROWS, _MOST_PIECES = 32, 4
 _LEAST_IMAGE_ROWS = 128
 
@@ -80,8 +80,10 @@ class StepBuckets:
             depth = self._shared_depth(end)
         return StepShape(lanes * rows, depth, rows > 1, lanes, rows if rows > 1 else 0)
 
-    def prefill(self, rows: int, end: int, *, every_row: bool = False) -> StepShape:
-        return StepShape(_rows(rows, self.resources.batch_tokens), depth_bucket(end, self._least_depth), every_row)
+    def prefill(self, rows: int, end: int, *, every_row: bool = False, samples: bool = False) -> StepShape:
+        brief = samples and end <= BRIEF and rows > DECODE_ROWS
+        least = min(BRIEF, self._least_depth) if brief else self._least_depth
+        return StepShape(_rows(rows, self.resources.batch_tokens), depth_bucket(end, least), every_row)
 
     def mixed(self, rows: int, pieces: int, end: int) -> StepShape:
         """It has room for every lane and piece that there may be, since those that aren't used cost almost nothing."""
@@ -107,8 +109,9 @@ class StepBuckets:
         rows = _counts(self.resources.batch_tokens) if self.resources.pooled_pieces else ()
         return list(dict.fromkeys(self.pooled(count, 1) for count in rows))
 
-    def every_prefill(self, end: int = 1) -> list[StepShape]:
-        return list(dict.fromkeys(self.prefill(rows, end) for rows in _counts(self.resources.batch_tokens)))
+    def every_prefill(self, *, samples: bool = False) -> list[StepShape]:
+        counts = _counts(self.resources.batch_tokens)
+        return list(dict.fromkeys(self.prefill(rows, 1, samples=samples) for rows in counts))
 
     def every_decode(self, end: int = 1) -> list[StepShape]:
         sizes = product(range(1, self.resources.slots + 1), range(1, self.mixed_lane_rows + 1))

@@ -228,7 +228,7 @@ class StepGraphs:
         buckets, context = self.buckets, self.resources.context
         if self.model.pooler:
             return [(shape, Output.POOLED) for shape in buckets.every_pooled()]
-        shapes = [*buckets.every_prefill(), *buckets.every_decode()]
+        shapes = [*buckets.every_prefill(), *buckets.every_prefill(samples=True), *buckets.every_decode()]
         for end in (min(end, context) for end in (SHALLOW // 4, SHALLOW // 2, SHALLOW, SHALLOW + 1)):
             shapes += [*buckets.every_mixed(end), *(each for each in buckets.every_decode(end) if not each.draft_rows)]
         steps = [(shape, Output.TOKEN) for shape in shapes if shape.lanes == 1 or shape.pieces or not shape.draft_rows]
