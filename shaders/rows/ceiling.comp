@@ -1,17 +1,20 @@
 #version 450
 // Measures what a device can do at best: reading memory, or arithmetic from registers in the tier's fastest form.
 // A thread reads ROUNDS 16-byte words, or runs ROUNDS products on each of CHAINS independent sums.
-// Tiers: baseline coopmat
+// Tiers: baseline subgroup coopmat
 
 #include "../include/common.glsl"
 #if TIER >= TIER_COOPMAT
 #include "../include/coopmat.glsl"
+#elif TIER >= TIER_SUBGROUP
+#extension GL_EXT_integer_dot_product : require
 #endif
 
 layout(push_constant) uniform Parameters { COMMON_PARAMETERS; float factor; } p;
 layout(constant_id = 5) const bool READ = false;
 layout(constant_id = 6) const uint ROUNDS = 8;
 layout(constant_id = 7) const uint CHAINS = 8;
+layout(constant_id = 8) const bool INTEGER = false;  // dot products of four bytes, in the subgroup tier
 
 INPUT(0, source);
 OUTPUT(1, sink);
@@ -20,6 +23,15 @@ void main() {
     float total = 0.0;
     if (READ) {
         UNROLLED(round, ROUNDS) total += sum_of(VEC4(source, (GROUP.x * ROUNDS + round) * THREADS + THREAD));
+#if TIER == TIER_SUBGROUP
+    } else if (INTEGER) {
+        int sums[4 * CHAINS];
+        UNROLLED(i, 4 * CHAINS) sums[i] = int(i + THREAD);
+        [[dont_unroll]] for (uint round = 0; round < ROUNDS; ++round) {
+            UNROLLED(i, 4 * CHAINS) sums[i] += dotPacked4x8EXT(sums[i], floatBitsToInt(p.factor));
+        }
+        UNROLLED(i, 4 * CHAINS) total += float(sums[i]) * p.factor;
+#endif
     } else {
 #if TIER >= TIER_COOPMAT
         Sums sums[8];

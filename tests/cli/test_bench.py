@@ -84,7 +84,7 @@ def test_the_table_and_the_plot(depths, vkinfer, tiny, tmp_path):
 
 def test_a_profile_accounts_for_the_weights_and_the_arithmetic(vkinfer, tiny):
     prompt, generation = vkinfer("bench", "-m", tiny, "-p", 64, "-n", 4, "-r", 1, "--profile", "-o", "json").json()
-    # Only the last row goes on from the last layer's attention to the logits.
+    # Only the last row goes on from the last layer's keys and values to the logits.
     for_every_row, for_the_last = 256 * (2 * 512 + 256 + 3 * 512), 256 * (256 + 3 * 512 + 512)
     for result, rows in ((prompt, 64), (generation, 1)):
         profile = result["profile"]
@@ -104,9 +104,10 @@ def test_a_profile_counts_only_the_keys_that_attention_reads(vkinfer, tiny):
     job = ["-p", 64, "-n", 0, "-d", "0,100", "-c", 2048, "-r", 1, "--fill", "random", "--kernels", "baseline"]
     for result in vkinfer("bench", "-m", tiny, *job, "--profile", "-o", "json").json():
         (kernel,) = (each for each in result["profile"]["kernels"] if each["name"] == "attention")
-        # Two layers have 4 heads of 64, and 2 of keys and of values in f16.
-        assert kernel["flops"] == 2 * 4 * 256 * sum(range(result["n_depth"] + 1, result["n_depth"] + 65))
-        assert kernel["bytes"] == 2 * 512 * (result["n_depth"] + 64)
+        # Two layers have 4 heads of 64, and 2 of keys and of values in f16. In the second, only the last token attends.
+        end = result["n_depth"] + 64
+        assert kernel["flops"] == 4 * 256 * (sum(range(end - 63, end + 1)) + end)
+        assert kernel["bytes"] == 2 * 512 * end
 
 
 def test_the_comparison_takes_medians_and_refuses_a_peer_on_the_cpu(monkeypatch, tmp_path):

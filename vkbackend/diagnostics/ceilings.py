@@ -25,7 +25,8 @@ def measure_ceilings(target: Target) -> Ceilings:
     size = min(_READ_BYTES >> (4 if small else 0), target.limits.max_binding, (target.limits.memory_budget or 0) // 4)
     tensors = {"source": bench.noise(max(1, size // group_bytes), group_bytes // 4), "sink": bench.noise(1, 4)}
 
-    rounds, groups, thread_flops = 16 if small else 2048, 8 * device.cores, 8
+    integer = target.rounds_batches
+    rounds, groups, thread_flops = 16 if small else 2048, 8 * device.cores, 32 if integer else 8
     if target.tier == Tier.COOPMAT and device.matrix_shape:
         m, n, k = device.matrix_shape
         thread_flops = 2 * m * n * k // target.subgroup
@@ -33,7 +34,7 @@ def measure_ceilings(target: Target) -> Ceilings:
     for _ in range(_REPEATS):
         read = make_pipeline(target, "ceiling", threads, READ=True, ROUNDS=_WORDS_EACH)
         reading.add(read, (tensors["source"].rows,), tensors, {}, bytes=tensors["source"].size)
-        compute = make_pipeline(target, "ceiling", threads, ROUNDS=rounds, CHAINS=_CHAINS)
+        compute = make_pipeline(target, "ceiling", threads, ROUNDS=rounds, CHAINS=_CHAINS, INTEGER=integer)
         flops = groups * threads * rounds * _CHAINS * thread_flops
         computing.add(compute, (groups,), tensors, {"factor": 0.5}, bytes=0, flops=flops)
     bench.place([reading, computing])

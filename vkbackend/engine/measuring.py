@@ -8,7 +8,6 @@ from vkbackend.errors import Error
 from vkbackend.graph.dispatch import Dispatch
 from vkbackend.graph.program import Program, run_once
 from vkbackend.kernels.cache import fill_cache, fill_noise
-from vkbackend.scheduler.batch import Span
 from vkbackend.scheduler.request import Request
 
 
@@ -58,17 +57,20 @@ def profile(engine: Engine, request: Request) -> list[KernelTime]:
         for _ in range(2):  # the first run warms the caches
             engine.runner.describe(step)
             stage.device.wait(program.submit())
+        first = step.batch.spans[0]
+        positions = range(first.position, first.position + first.length)
         for dispatch, seconds in zip(dispatches, program.dispatch_seconds(), strict=True):
             name, calls, time, size, flops = totals.get(dispatch.label, (dispatch.label, 0, 0.0, 0, 0))
-            own_bytes, own_flops = _work_done(dispatch, step.batch.spans[0])
+            positions = positions[-1:] if name == "skip_to_last" else positions
+            own_bytes, own_flops = _work_done(dispatch, positions)
             totals[name] = KernelTime(name, calls + 1, time + seconds, size + own_bytes, flops + own_flops)
         program.release()
     return sorted(totals.values(), key=lambda kernel: -kernel.seconds)
 
 
-def _work_done(dispatch: Dispatch, span: Span) -> tuple[int, int]:
-    """Its bytes and operations. Each key that a span reaches is read once, and meets the tokens from its own on."""
+def _work_done(dispatch: Dispatch, positions: range) -> tuple[int, int]:
+    """Its bytes and operations. Each key that these tokens reach is read once, and meets those from its own on."""
     if not (keys := dispatch.positions):
         return dispatch.bytes, dispatch.flops
-    seen = [min(max(span.position + token + 1 - keys.start, 0), len(keys)) for token in range(span.length)]
+    seen = [min(max(position + 1 - keys.start, 0), len(keys)) for position in positions]
     return dispatch.bytes * seen[-1] // len(keys), dispatch.flops * sum(seen) // (len(keys) * len(seen))
