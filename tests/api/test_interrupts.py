@@ -63,7 +63,7 @@ def sweep(model, call, results):
         results.put((point, kept is not None, call(model, "The next") == expected))
 
 
-@pytest.mark.costly("chat-False")
+@pytest.mark.costly("chat-False", "stream-False")
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(("name", "inline"), [*((name, False) for name in CALLS), ("generate", True)])

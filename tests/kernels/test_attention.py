@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from tests.kernels.attending import Layer
-from tests.support.variants import BASELINES, builds_of, skip_where_emulated, slow_except
+from tests.support.variants import BASELINES, builds_of, skip_on_software, skip_where_emulated, slow_except
 from vkbackend.settings import CACHE_TYPES
 
 BLOCK_TYPES = ["f32", "f16", "q8_0", "q4_0"]
@@ -25,8 +25,11 @@ BY_ROUTE = pytest.mark.parametrize(("variant", "path"), ROUTES)
     ),
 )
 def test_every_pair_of_cache_types_with_the_scratch_on_and_off(make_rig, variant, path, k, v):
-    if k != v and (k, v) != ("q8_0", "q4_0"):
-        skip_where_emulated(variant)
+    if (k, v) != ("q8_0", "q4_0"):
+        if k != v or "q" in k:
+            skip_where_emulated(variant)
+        if k != v and (variant == "kompute" or path == "unfused"):  # they read the cache as baseline's flash does
+            skip_on_software()
     for scratch in ("off", "on"):
         # Room for 64 keys of K and V, or 128 of one: the deepest step takes several windows.
         rig = make_rig(variant, flash_attention=path == "flash", kv_scratch=scratch, kv_scratch_bytes=32 << 10)
