@@ -1,4 +1,3 @@
-#version 450
 // Flash attention for tiles of 8 query rows, with keys and values decoded straight into matrices.
 // See attention.glsl for the layout, and direct.glsl for which elements a thread holds.
 //

@@ -52,6 +52,13 @@ def test_decode_is_replayed_after_a_long_prompt_and_many_lengths(runtime):
     assert programs["replayed"] > 21 * 128 and programs["recorded"] < programs["replayed"] / 100
 
 
+@pytest.mark.parametrize(("length", "depth"), [(8, 4096), (9, 512), (512, 512), (530, 4096)])
+def test_a_brief_prompt_has_a_step_of_its_own_in_a_large_context(runtime, length, depth):
+    with on_paper(ctx_size=8192, ubatch_size=256) as engine:
+        run_one(engine, greedy(token_ids(length), 1))
+        assert engine.last_step.shape.depth == depth
+
+
 @pytest.mark.parametrize("sequences", [1, 3])
 def test_a_step_costs_the_host_one_submission_except_at_a_new_page(runtime, sequences):
     with on_paper(parallel=3) as engine:

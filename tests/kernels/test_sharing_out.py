@@ -49,6 +49,14 @@ def test_no_core_gets_much_more_of_a_matrix_than_its_share(cores, rows, width, f
     assert on_the_busiest <= 1.15 * bands / cores
 
 
+@pytest.mark.parametrize(("rows", "form", "tile_rows"), [([14336], "gated", 128), ([4096, 1024, 1024], "", 96)])
+def test_a_large_batch_takes_the_tiles_that_end_soonest(rows, form, tile_rows):
+    """The first leaves 104 tiles for a last round, each alone on its core. The second fits in one round."""
+    direct = replace(target_of().capabilities, has_known_matrix_layout=True, has_matrix_conversions=True)
+    (dispatch,) = dispatches(Target(direct, Tier.COOPMAT), 512, rows, 4096, form)
+    assert (dispatch.pipeline.shader.name, dict(dispatch.pipeline.constants)["TILE_ROWS"]) == ("matmul_tall", tile_rows)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("profile", BUILT_IN)
 def test_every_layout_for_a_few_tokens_is_one_that_the_shader_can_run(profile):

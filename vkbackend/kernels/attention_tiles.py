@@ -62,7 +62,7 @@ def _for_batches(target: Target, constants: dict[str, int], rows: int) -> Iterat
 
 
 def _direct(target: Target, constants: dict[str, int], rows: int, decoding: bool) -> Pipeline | None:
-    """See attention_direct.comp, attention_decode.comp and attention_wide.comp in shaders/attention."""
+    """See attention_direct.comp, attention_decode.glsl and attention_wide.comp in shaders/attention."""
     head_size, latent = constants["HEAD_SIZE"], constants.get("LATENT")
     if head_size == (576 if latent else 512) and not constants["PART"]:
         tile = {"TILE_ROWS": 16 if rows <= 16 else 32, "TILE_KEYS": 32}
