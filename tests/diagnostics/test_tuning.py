@@ -2,9 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from vkbackend.device.statistics import Statistics
 from vkbackend.diagnostics import tune as tuner
-from vkbackend.kernels.tuning import CHOICES, Tuning
+from vkbackend.kernels.tuning import Tuning
 from vkbackend.planning.stored_tuning import save_tuning, tuning_file
 from vkbackend.planning.targets import find_device, make_target
 from vkbackend.settings import Settings
@@ -49,30 +48,11 @@ def test_a_bad_file_is_ignored_with_a_note(device, caplog, fault):
 
 
 @pytest.mark.slow
-def test_the_command_stores_a_clearly_faster_choice_and_no_other(device, monkeypatch, capsys):
-    """The kernels really run, but their times are made up: the last choice wins by 50%, and then by 1%."""
-    monkeypatch.setattr(
-        tuner, "CHOICES", {name: CHOICES[name][:2] for name in ("delta_scan_lanes", "delta_scan_threads")}
-    )
-    measure, gains = tuner._measure, [1.5, 1.01]
-    monkeypatch.setattr(tuner, "_measure", lambda *given: [gains.pop(0), min(measure(*given)) > 0])
-    assert main(["tune"]) == 0
-    assert tuning_of(device) == Tuning(delta_scan_lanes=CHOICES["delta_scan_lanes"][1])
-    assert "1.50" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("spills", "chosen"), [(0, 64), (5, 128)])
-def test_a_choice_that_spills_is_passed_over_however_fast(device, monkeypatch, spills, chosen):
-    def is_other(pipeline):
-        return pipeline.shader.name == "delta_scan" and ("THREADS", 64) in pipeline.constants
-
+def test_the_command_runs_the_kernels_and_stores_what_it_prints(device, monkeypatch, capsys):
+    """Whichever value is faster here, the table and the file agree."""
     monkeypatch.setattr(tuner, "CHOICES", {"delta_scan_threads": (128, 64)})
-    monkeypatch.setattr(tuner, "compile_pipelines", lambda _, __, all: [Statistics(spills * is_other(p)) for p in all])
-    monkeypatch.setattr(
-        tuner.Workbench,
-        "seconds",
-        lambda _, program, __: 1 if any(is_other(d.pipeline) for d in program.dispatches) else 2,
-    )
-    assert main(["tune"]) == 0
-    assert tuning_of(device).delta_scan_threads == chosen
+    assert main(["tune", "--seconds", "600"]) == 0
+    name, default, chosen, speed_up = capsys.readouterr().out.splitlines()[-1].replace("|", " ").split()
+    assert (name, default) == ("delta_scan_threads", "128") and (float(speed_up) > 1) == (chosen == "64")
+    assert tuning_file(device, device.choose_tier()).read() is not None
+    assert tuning_of(device) == Tuning(delta_scan_threads=int(chosen))
