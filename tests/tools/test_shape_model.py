@@ -13,7 +13,9 @@ def types_in(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
-@pytest.mark.parametrize(("shape", "billions"), [("llama-1b", 1.24), ("llama-3b", 3.21), ("llama-8b", 8.03)])
+@pytest.mark.parametrize(
+    ("shape", "billions"), [("llama-1b", 1.24), ("llama-3b", 3.21), ("llama-8b", 8.03), ("qwen3-4b", 4.02)]
+)
 def test_shapes_have_the_published_number_of_weights(shape, billions):
     weights = sum(prod(size) for _, size in shape_model.tensors(shape_model.SHAPES[shape]))
     assert round(weights / 1e9, 2) == billions

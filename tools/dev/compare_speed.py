@@ -76,6 +76,7 @@ ROWS = {
     "llama-8b-q4_0": Row("llama-8b", "Q4_0"),
     "llama-3b": Row("llama-3b"),
     "qwen2-7b": Row("qwen2-7b"),
+    "qwen3-4b": Row("qwen3-4b"),
     "llama-8b-iq4_xs": Row("llama-8b", "IQ4_XS"),
     "llama-8b-iq3_s": Row("llama-8b", "IQ3_S"),
     "llama-8b-q3_k": Row("llama-8b", "Q3_K"),
@@ -96,7 +97,7 @@ SETS = {
         *("llama-1b", "llama-8b", "qwen35-2b", "qwen35moe-35b", "llama-8b-iq4_xs", "qwen35-27b-ptq1_0"),
         *("llama-8b-32k", "qwen35-2b-128k", "llama-8b-subgroup", "llama-8b-subgroup-8k"),
     ],
-    "untuned": ["llama-3b", "qwen2-7b", "gemma3-4b"],
+    "untuned": ["llama-3b", "qwen2-7b", "gemma3-4b", "qwen3-4b"],
     "all": list(ROWS),
 }
 
