@@ -180,7 +180,12 @@ def test_the_lower_tier_runs_only_if_it_is_clearly_faster(gpu, monkeypatch, comm
 
 def test_slower_matrices_are_reported_and_tune_takes_the_other_tier(gpu, caplog, command, monkeypatch):
     gpu.times, tuned = [Times(0.008, 0.001), Times(0.002, 0.001)], []
-    monkeypatch.setattr("vkinfer.commands.tune.tune", lambda target, *_: tuned.append(target.tier) or (Tuning(), []))
+
+    def record_tier(target, *_):
+        tuned.append(target.tier)
+        yield from ()
+
+    monkeypatch.setattr("vkinfer.commands.tune.tune", record_tier)
     told = command("tune", "-v").ok().err
     assert "coopmat: a layer takes 8.00 ms for a batch, 1.000 ms for a token" in told
     assert "coopmat ran at 0.50 times the speed of subgroup, so subgroup is used" in told
