@@ -33,6 +33,8 @@ class Statistics(NamedTuple):
 
 def compile_pipelines(capabilities: Capabilities, tier: Tier, pipelines: Sequence[Pipeline]) -> Iterator[Statistics]:
     """Yields each pipeline's statistics, in order."""
+    if not pipelines:
+        return
     physical = PhysicalDevice(capabilities.index)
     reports = physical.has_statistics
     with ExitStack() as owned:
