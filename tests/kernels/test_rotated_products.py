@@ -61,14 +61,17 @@ def test_other_inputs_are_rotated_first(rig, route, width, block, matrices, toke
     assert rig.ran("rotate")
 
 
-def test_a_gated_pair(rig, route):
-    (pair, (gate, up), signs), (norm, factors) = rotated(rig, 2048, 1024, *[(48, "PTQ1_0")] * 2), rig.norm(2048)
+@pytest.mark.parametrize(("rows", "apart"), [(128, False), (16, True)])
+def test_a_gated_pair(make_rig, route, rows, apart):
+    """It rotates its input only if each thread has a single octet of it."""
+    rig = make_rig(route, facts={"kind": "discrete", "core_count": 2})
+    (pair, (gate, up), signs), (norm, factors) = rotated(rig, 2048, 1024, *[(rows, "PTQ1_0")] * 2), rig.norm(2048)
     x, g = rig.normal(1, 2048), rig.builder()
     y = swiglu(g, rig.tensor(x), *pair, norm=norm)
     rig.run(g)
     x = ops.hadamard(ops.rms_norm(x, factors, norm.epsilon) * signs, 1024)
     assert_close(rig.read(y), ops.silu(x @ gate.T) * (x @ up.T), bound(route))
-    assert not rig.ran("rotate")
+    assert bool(rig.ran("rotate")) == apart
 
 
 def test_heads_are_regrouped_before_the_signs(rig, route):

@@ -22,8 +22,8 @@ _MOST_SWEEPS = 128
 _SWEEP_COST, _BAND_COST = 256, 600
 _LEAST_LANES = 4
 _MATRICES_BESIDE_SIGNS = 3
-# For each thread. Smaller workgroups would repeat a rotation too often.
-_MOST_ROTATED_VALUES = 16
+# For each thread. Smaller workgroups would repeat a rotation too often. A gated pair loses to a dispatch sooner.
+_MOST_ROTATED_VALUES, _MOST_ROTATED_FOR_A_PAIR = 16, 8
 # With fewer bits to a weight, a usual run has too few bytes on their way to hide the time that they take.
 _SCANT_BITS = 2
 # For addresses, for decoding a unit, and for a unit of x.
@@ -96,7 +96,8 @@ def can_rotate(target: Target, x: Tensor, y: Tensor, product: Product, rotation:
         return False
     pipeline, _ = _choose(target, x, y, product, None, rotation)
     tile = dict(pipeline.constants)
-    short = tile["CHUNK"] * UNIT == x.width <= _MOST_ROTATED_VALUES * tile["THREADS"]
+    most = _MOST_ROTATED_FOR_A_PAIR if product.gated else _MOST_ROTATED_VALUES
+    short = tile["CHUNK"] * UNIT == x.width <= most * tile["THREADS"]
     return short and rotation.block >= 8 * target.subgroup and suits(target, pipeline, 0)
 
 
