@@ -10,11 +10,16 @@
 
 #include "../include/common.glsl"
 #include "../include/coopmat.glsl"
+// The workgroup's place in the grid is its own choice. See `choose_group`.
+uvec3 own_group;
+#undef GROUP
+#define GROUP own_group
 #include "attention.glsl"
 #include "attention_direct.glsl"
 
 layout(constant_id = 12) const uint HELD = 1;  // chunks of 32 dimensions of the queries that stay in registers
 layout(constant_id = 13) const bool FINISHES = false;
+layout(constant_id = 18) const uint CORES = 0;  // for a brief prompt, which has one span and one split
 
 OUTPUT(6, y);  // f16
 
@@ -190,7 +195,19 @@ void store() {
     }
 }
 
+// A brief prompt's tiles differ widely in their keys, and two share a core. So the longest of all heads start first,
+// and each core's second tile is the shorter, the longer its first.
+uvec3 choose_group() {
+    const uvec3 group = gl_WorkGroupID + p.first_group;
+    if (CORES == 0) return group;
+    const uint tiles = CEIL_DIV(p.query_rows, TILE_ROWS), pairs_end = min(2 * CORES, tiles * KV_HEADS);
+    uint rank = group.y * tiles + group.x;
+    if (rank >= CORES && rank < pairs_end) rank = CORES + pairs_end - 1 - rank;
+    return uvec3(rank / KV_HEADS, rank % KV_HEADS, 0);
+}
+
 void main() {
+    own_group = choose_group();
     const bool works = find_work();
     if (FINISHES) clear_padding();
     if (!works) {

@@ -1,9 +1,7 @@
 #version 450
-// The product for a large batch. See direct.glsl. x is f16, with whole tiles of tokens; y is f32, or f16 with GATED.
+// The product for tiles of 128 tokens and up to 128 rows. See large_tile.glsl. y is f32, or f16 with GATED.
 //
-// A workgroup has 128 threads, and a core holds two, so that one multiplies while the other waits at a barrier.
-// Only the weights pass through shared memory, a page of two units at a time. A subgroup owns 32 tokens, which it loads
-// straight into matrices, for all the tile's rows. With GATED, a matrix of weights has 8 rows of each of the pair.
+// A page of weights has two units. With GATED, a matrix of weights has 8 rows of each of the pair.
 // Of every four units of a row, a thread on side 0 stages the first two in turn, and one on side 1 the others.
 // Tiers: coopmat2
 
@@ -12,14 +10,12 @@
 #include "linear.glsl"
 #include "tile.glsl"
 #include "../include/direct.glsl"
+#include "large_tile.glsl"
 
-INPUT(5, x);
-OUTPUT(6, y);
-
-const uint BLOCKS = TILE_ROWS / 16, TOKEN_BLOCKS = 4;
+const uint TOKEN_BLOCKS = 4;
 const uint MOST_ROWS = 128, STRIDE = 9, PAGE = MOST_ROWS * STRIDE;
 
-// [page][row][side][pair], where a word has the same pair of values from each of a unit's four octets.
+// [page][row][side][pair]
 shared uvec4 tile[2 * PAGE];
 
 Packed carried[2][2];
@@ -34,7 +30,6 @@ uvec4 tokens[2][TOKEN_BLOCKS];
     min(first_row + min(GATED ? SHARE_BAND * BAND + THREAD % BAND : STAGED_ROW(share), TILE_COLUMNS - 1), p.rows[matrix] - 1)
 #define SHARE_TYPE(share) (GATED && (share) == 1 ? TYPE1 : type)
 #define HAS_SHARE(share) (GATED || 64 * (share) < TILE_ROWS)
-#define OWN_TOKEN (first_token + 32 * gl_SubgroupID)
 
 void load_weights(const uint matrix, const uint type, const uint share, uint unit) {
     UNROLLED(i, 2) {
@@ -51,12 +46,7 @@ void stage(const uint matrix, const uint type, const uint share, const uint page
     // Two units share most of the work on their scales, but only within one round of the loop.
     if (page == 0) second[share] = DECODED(1);
     else decoded = Decoded(second[share].scales, decoded.codes, second[share].fields);
-    uvec4 halves[4];
-    UNROLLED(octet, 4) halves[octet] = unit_halves(SHARE_TYPE(share), packed, decoded, octet);
-    UNROLLED(pair, 4) {
-        tile[page * PAGE + STAGED_ROW(share) * STRIDE + SIDE * 4 + pair] =
-            uvec4(halves[0][pair], halves[1][pair], halves[2][pair], halves[3][pair]);
-    }
+    STAGE_UNIT(page * PAGE + STAGED_ROW(share) * STRIDE + SIDE * 4, SHARE_TYPE(share), packed, decoded)
     if (page == 1) load_weights(matrix, type, share, next);
 }
 
@@ -82,7 +72,6 @@ void multiply(const uint matrix, const uint type) {
     [[dont_unroll]] for (uint unit = first_unit; unit < end_unit; unit += 4) {
         // Past the end, the last slice is loaded again: cheaper than a branch in the loop.
         const uint next = min(unit + 4, end_unit - 4);
-        // These are macros, since NVIDIA's compiler takes minutes over matrices that pass through so many calls.
 #define STAGE(share, page) if (HAS_SHARE(share)) stage(matrix, type, share, 1 - page, page == 0 ? unit : next, next);
 #define MULTIPLY(page, side, AFTER_A_QUAD) \
         UNROLLED(quad, 2) { \
@@ -100,18 +89,13 @@ void multiply(const uint matrix, const uint type) {
         MULTIPLY_PAGE(1)
     }
 
-    const uint token = GROUP.z * p.tokens + OWN_TOKEN + 2 * LANE + (GATED ? OWN_LINE % 2 : 0);
-    const uint y_at = token * p.y_stride + p.columns[matrix] + first_row + OWN_LINE;
-#define OWN_RESULT FLOAT(y, y_at + (8 * j + e % 2) * p.y_stride + 16 * i + e / 2 * 8)
-#define EACH_RESULT(BODY) \
-    REPEAT_8(i, BLOCKS, if (first_row + 16 * i < p.rows[matrix]) UNROLLED(j, TOKEN_BLOCKS) UNROLLED(e, 4) BODY;)
+    const uint y_at = RESULT_AT(matrix, GATED ? OWN_LINE % 2 : 0);
     if (GATED) {
         REPEAT_8(i, BLOCKS, UNROLLED(j, TOKEN_BLOCKS) {
             store_gated(ELEMENTS(sums[i][j]), y_at + 8 * j * p.y_stride + 8 * i, first_row + 8 * i < p.rows[0]);
         })
     } else {
-        if (ADD) { EACH_RESULT(sums[i][j][e] += OWN_RESULT) }
-        EACH_RESULT(OWN_RESULT = sums[i][j][e])
+        STORE_SUMS(REPEAT_8)
     }
 }
 

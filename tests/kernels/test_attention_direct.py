@@ -36,6 +36,15 @@ def test_batches(rig, size):
     assert len({constants["TILE_ROWS"] for constants in rig.ran("attention_direct")}) == (2 if size < 256 else 1)
 
 
+@pytest.mark.costly("5-coopmat2", "64-coopmat2")
+@pytest.mark.parametrize("cores", [3, 5, 64])
+def test_a_brief_prompts_tiles_are_all_computed_in_any_order(rig, cores):
+    """Its eight tiles are more than two for each core, fewer, and fewer than one."""
+    rig.target = replace(rig.target, capabilities=replace(rig.target.capabilities, core_count=cores))
+    check(layer := Layer(rig, 256, heads=8, kv_heads=2, size=64), "attention_direct", (70, 61))
+    assert layer.g.dispatches[-1].groups == (4, 2, 1)
+
+
 @pytest.mark.costly("64-coopmat2", "256-coopmat2")
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_a_batch_whose_keys_are_not_split_needs_no_merge(rig, size):

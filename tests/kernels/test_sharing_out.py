@@ -49,12 +49,19 @@ def test_no_core_gets_much_more_of_a_matrix_than_its_share(cores, rows, width, f
     assert on_the_busiest <= 1.15 * bands / cores
 
 
-@pytest.mark.parametrize(("rows", "form", "tile_rows"), [([14336], "gated", 128), ([4096, 1024, 1024], "", 96)])
-def test_a_large_batch_takes_the_tiles_that_end_soonest(rows, form, tile_rows):
-    """The first leaves 104 tiles for a last round, each alone on its core. The second fits in one round."""
+@pytest.mark.parametrize(
+    ("tokens", "rows", "form", "kernel", "tile_rows"),
+    [
+        (512, [14336], "gated", "matmul_tall", 128),  # leaves 104 tiles for a last round, each alone on its core
+        (512, [4096, 1024, 1024], "", "matmul_broad", 48),  # fits in one round
+        (512, [4096], "added", "matmul_tall", 128),  # fills one round once it is split
+        (384, [6144, 1024, 1024], "", "matmul_tall", 96),  # has no whole broad tiles
+    ],
+)
+def test_a_large_batch_takes_the_tiles_that_end_soonest(tokens, rows, form, kernel, tile_rows):
     direct = replace(target_of().capabilities, has_known_matrix_layout=True, has_matrix_conversions=True)
-    (dispatch,) = dispatches(Target(direct, Tier.COOPMAT), 512, rows, 4096, form)
-    assert (dispatch.pipeline.shader.name, dict(dispatch.pipeline.constants)["TILE_ROWS"]) == ("matmul_tall", tile_rows)
+    pipeline = dispatches(Target(direct, Tier.COOPMAT), tokens, rows, 4096, form)[0].pipeline
+    assert (pipeline.shader.name, dict(pipeline.constants)["TILE_ROWS"]) == (kernel, tile_rows)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ _KERNELS = (
     "attention_decode",
     "attention_decode_fused",
     "matmul_tall",
+    "matmul_broad",
     "matmul_direct",
     "matmul_small_direct",
 )
@@ -55,7 +56,7 @@ _REPLACEMENTS = {
     r"\[\[unroll\]\]": "[[dont_unroll]]",  # or each barrier would take a second to compile
     r"(#define REPEAT_\d+\(i, count, BODY\)).*": r"\1 [[dont_unroll]] for (uint i = 0; i < count; ++i) { BODY }",
     "coopMatMulAdd": "multiply_add",
-    r"coopMatLoad\(weights,": "LOAD_WEIGHTS(weights,",
+    r"coopMatLoad\(weights\b": "LOAD_WEIGHTS(weights",
     r"coopMatStore\(sums": "STORE_RESULTS(sums",
     r"subgroupShuffle\(": "shuffled(",
     "gl_SubgroupID": "(gl_LocalInvocationIndex / 32)",

@@ -85,7 +85,8 @@ def for_a_brief_prompt(target: Target, pipeline: Pipeline) -> Pipeline | None:
     head_size = dict(pipeline.constants)["HEAD_SIZE"]
     if pipeline.shader.name != "attention_direct" or head_size > 128:
         return None
-    return specialized(pipeline, THREADS=4 * target.subgroup, TILE_ROWS=64, TILE_KEYS=64, HELD=head_size // 32)
+    tile = {"TILE_ROWS": 64, "TILE_KEYS": 64, "HELD": head_size // 32, "CORES": target.capabilities.cores}
+    return specialized(pipeline, THREADS=4 * target.subgroup, **tile)
 
 
 def _for_decoding(target: Target, constants: dict[str, int]) -> Pipeline:

@@ -1,6 +1,6 @@
 """The product for a batch. See matmul.comp and its kin in shaders/matmul."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from itertools import product as cartesian
 from math import gcd
@@ -26,7 +26,10 @@ _LONE_TILE_SAVING = 0.35
 _SPARE_REGISTERS = 40
 # With more tokens, sharing a decoded tile through shared memory is faster than decoding straight into matrices.
 _MOST_DIRECT_TOKENS = 64
-_TALL_TOKENS, _TALL_ROWS = 128, (128, 112, 96, 80, 64)
+_TALL_TOKENS = 128
+# The tokens and rows of a large batch's direct tiles, each with its time in the measure of _TOKENS_COST_ROWS.
+_TALL_TILES = {(_TALL_TOKENS, rows): _TOKENS_COST_ROWS + rows for rows in (128, 112, 96, 80, 64)}
+_BROAD_TILES = {(256, 48): 152}
 
 
 def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: bool) -> None:
@@ -45,7 +48,7 @@ def matmul(g: Builder, x: Tensor, y: Tensor, product: Product, *, may_split: boo
     else:
         candidates = _on_matrix_cores(target, x, y, product, most_splits)
         if direct and not product.routing and x.rows % _TALL_TOKENS == 0:
-            candidates = chain(_tall(target, x, product, most_splits), candidates)
+            candidates = chain(_for_a_large_batch(target, x, product, most_splits), candidates)
     pipeline = first_that_suits(target, candidates)
     tile = dict(pipeline.constants)
     token_tiles = ceil_div(y.rows, tile["TILE_TOKENS"])
@@ -95,16 +98,16 @@ def _best_splits(target: Target, tiles: int, units: int, most: int) -> tuple[flo
     )
 
 
-def _best_rows(
-    target: Target, x: Tensor, product: Product, tile_tokens: int, most_splits: int, choices: Iterable[int]
-) -> int:
+def _best_tile(
+    target: Target, x: Tensor, product: Product, most_splits: int, costs: Mapping[tuple[int, int], int]
+) -> tuple[int, int]:
     """A last round of tiles takes nearly as long as any other, so smaller ones win where they fill it."""
 
-    def time(rows: int) -> float:
-        tiles = ceil_div(x.rows, tile_tokens) * sum(_row_tiles(product, rows))
-        return (_TOKENS_COST_ROWS + rows) * _best_splits(target, tiles, x.width // UNIT, most_splits)[0]
+    def time(tile: tuple[int, int]) -> float:
+        tiles = ceil_div(x.rows, tile[0]) * sum(_row_tiles(product, tile[1]))
+        return costs[tile] * _best_splits(target, tiles, x.width // UNIT, most_splits)[0]
 
-    return min(choices, key=time)
+    return min(costs, key=time)
 
 
 def expert_tile_tokens(target: Target, choices: int, experts: int) -> int:
@@ -153,11 +156,13 @@ def _in_registers(target: Target, x: Tensor, product: Product) -> Iterator[tuple
     yield make_pipeline(target, "matmul_direct", threads, **product.constants(x.width), **tile), 0
 
 
-def _tall(target: Target, x: Tensor, product: Product, most_splits: int) -> Iterator[tuple[Pipeline, int]]:
-    """A subgroup of 32 threads takes as many tokens."""
-    rows = _best_rows(target, x, product, _TALL_TOKENS, most_splits, _TALL_ROWS)
-    tile = {"TILE_TOKENS": _TALL_TOKENS, "TILE_ROWS": rows, "TILE_UNITS": 4}
-    yield make_pipeline(target, "matmul_tall", _TALL_TOKENS, **product.constants(x.width), **tile), 0
+def _for_a_large_batch(target: Target, x: Tensor, product: Product, most_splits: int) -> Iterator[tuple[Pipeline, int]]:
+    """See shaders/matmul/large_tile.glsl."""
+    broad = {tile: cost for tile, cost in _BROAD_TILES.items() if x.rows % tile[0] == 0 and not product.gated}
+    tokens, rows = _best_tile(target, x, product, most_splits, _TALL_TILES | broad)
+    kernel = "matmul_tall" if tokens == _TALL_TOKENS else "matmul_broad"
+    tile = {"TILE_TOKENS": tokens, "TILE_ROWS": rows, "TILE_UNITS": 4}
+    yield make_pipeline(target, kernel, 4 * target.subgroup, **product.constants(x.width), **tile), 0
 
 
 def _on_matrix_cores(
@@ -170,7 +175,8 @@ def _on_matrix_cores(
     tokens, most_rows = min(tuning.matmul_tokens * m // 16, ceil_power_of_two(x.rows)), tuning.matmul_rows * n // 16
     if not product.routing:
         three_blocks = [] if product.gated or target.frugal else [3 * most_rows // 4]
-        most_rows = _best_rows(target, x, product, tokens, most_splits, [most_rows, *three_blocks, most_rows // 2])
+        costs = {(tokens, rows): _TOKENS_COST_ROWS + rows for rows in (most_rows, *three_blocks, most_rows // 2)}
+        _, most_rows = _best_tile(target, x, product, most_splits, costs)
     least_subgroups = tuning.matmul_subgroups
     if target.capabilities.kind == "cpu":  # it emulates each matrix, and takes a minute to compile many
         tokens, most_rows, least_subgroups = min(tokens, 4 * m), 4 * n, 4
