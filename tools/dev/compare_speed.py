@@ -66,7 +66,7 @@ class Row:
 ROWS = {
     "llama-1b": Row("llama-1b", peer_best_prompt=True),
     "llama-8b": Row("llama-8b"),
-    "qwen35-2b": Row("qwen35-2b"),
+    "qwen35-2b": Row("qwen35-2b", peer_best_prompt=True),
     "llama-8b-32k": Row("llama-8b", depth=32768),
     "qwen35-2b-128k": Row("qwen35-2b", cache="q8_0", depth=131072),
     "llama-8b-khr": Row("llama-8b", coopmat2=False),
