@@ -50,18 +50,19 @@ def test_no_core_gets_much_more_of_a_matrix_than_its_share(cores, rows, width, f
 
 
 @pytest.mark.parametrize(
-    ("tokens", "rows", "form", "kernel", "tile_rows"),
+    ("tokens", "rows", "form", "kernel", "tile_rows", "splits"),
     [
-        (512, [14336], "gated", "matmul_tall", 128),  # leaves 104 tiles for a last round, each alone on its core
-        (512, [4096, 1024, 1024], "", "matmul_broad", 48),  # fits in one round
-        (512, [4096], "added", "matmul_tall", 128),  # fills one round once it is split
-        (384, [6144, 1024, 1024], "", "matmul_tall", 96),  # has no whole broad tiles
+        (512, [14336], "gated", "matmul_tall", 128, 1),  # leaves 104 tiles for a last round, each alone on its core
+        (512, [4096, 1024, 1024], "", "matmul_broad", 48, 1),  # fits in one round
+        (512, [4096], "added", "matmul_tall", 128, 2),  # fills one round once it is split
+        (384, [6144, 1024, 1024], "", "matmul_tall", 96, 1),  # has no whole broad tiles
     ],
 )
-def test_a_large_batch_takes_the_tiles_that_end_soonest(tokens, rows, form, kernel, tile_rows):
+def test_a_large_batch_takes_the_tiles_that_end_soonest(tokens, rows, form, kernel, tile_rows, splits):
     direct = replace(target_of().capabilities, has_known_matrix_layout=True, has_matrix_conversions=True)
-    pipeline = dispatches(Target(direct, Tier.COOPMAT), tokens, rows, 4096, form)[0].pipeline
-    assert (pipeline.shader.name, dict(pipeline.constants)["TILE_ROWS"]) == (kernel, tile_rows)
+    tiles, *sums = dispatches(Target(direct, Tier.COOPMAT), tokens, rows, 4096, form)
+    assert (tiles.pipeline.shader.name, dict(tiles.pipeline.constants)["TILE_ROWS"]) == (kernel, tile_rows)
+    assert (tiles.groups[2], len(sums)) == (splits, int(splits > 1))
 
 
 @pytest.mark.slow
