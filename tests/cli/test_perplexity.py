@@ -18,7 +18,7 @@ def one_chunk(tokens):
 
 
 def peer(*arguments):
-    command = [peer_program("llama-perplexity"), *map(str, arguments), "-t", "2", "-dev", "none", "--no-escape"]
+    command = [peer_program("llama-perplexity"), *map(str, arguments), "-t", "1", "-dev", "none", "--no-escape"]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout.decode()
 
 

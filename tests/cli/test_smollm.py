@@ -29,7 +29,8 @@ def pip(*arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("source", "distribution"), [("wheel", "debian"), ("git", "conda-forge")])
+@pytest.mark.costly("wheel-conda-forge")  # pip builds a wheel from the git URL too
+@pytest.mark.parametrize(("source", "distribution"), [("git", "debian"), ("wheel", "conda-forge")])
 def test_a_fresh_install_says_paris(source, distribution, tmp_path):
     driver, model = lavapipe(distribution), smollm_f16()
     if source == "wheel":

@@ -10,13 +10,19 @@ from tests.compatibility.files import fill_folder
 from tests.compatibility.hub import serving_hub
 from vkinfer.main import main
 
+_MANY_LOADS = ("test_generating.py", "test_measuring.py")
+
 
 def pytest_collection_modifyitems(items):
-    """These marks turn off the suite's patches to the engine, so that it runs as it does for a user."""
+    """These marks turn off the suite's patches to the engine, so that it runs as it does for a user.
+
+    The files that load a model dozens of times keep its compiled kernels from one load to the next.
+    """
     for item in items:
         if item.path.parent == Path(__file__).parent:
-            item.add_marker(pytest.mark.own_device)
             item.add_marker(pytest.mark.self_check)
+            if item.path.name not in _MANY_LOADS:
+                item.add_marker(pytest.mark.own_device)
 
 
 @pytest.fixture(scope="session")

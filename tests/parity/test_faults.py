@@ -75,14 +75,15 @@ def test_a_row_sent_to_one_wrong_expert(name, tmp_path, assert_loud):
 
     No layer follows, so each row's error is its own. Even the least of them must fail on every tier.
     """
-    if name not in ON_SOFTWARE:
-        skip_on_software()
     source = tiny_model(f"{name}-tiny", "Q4_K")
     tensors, peer = floats_of(source), peer_of(source)
     for key in [key for key in tensors if "_exps" in key][-3:]:
         tensors[key][0] = tensors[key][1]
     path = write_floats(source, tmp_path / "wrong.gguf", tensors)
-    errors, routed = errors_of(path, peer), row_errors(peer_logits_for(path, IDS), peer) > 0
+    routed = row_errors(peer_logits_for(path, IDS), peer) > 0
+    if name not in ON_SOFTWARE:
+        skip_on_software()
+    errors = errors_of(path, peer)
     assert errors[~routed].max() < BASELINE and errors[routed].min() > FAST
     assert_loud(np.median(errors[routed]))
 

@@ -8,7 +8,7 @@ import shape_model
 from tests.parity.comparing import DECODED, check_prefill_and_decode, parity_engine, peer_without_rounding
 from tests.reference import ops, ternary
 from tests.support.engines import token_ids
-from tests.support.models import made_from, peer_logits_for, tiny_model
+from tests.support.models import carried_results, made_from, peer_logits_for, tiny_model
 from tests.support.rewriting import finish, floats_of, write_floats, writer_like
 from tests.support.variants import BASELINES, MAIN_VARIANTS, skip_on_software
 from vkbackend.kernels.weights import WEIGHT_TYPES
@@ -24,9 +24,12 @@ ALL_DIFFERENT = (
 @pytest.mark.parametrize("mix", [*(name for name in WEIGHT_TYPES if name != "PTQ1_0"), ALL_DIFFERENT])
 @pytest.mark.parametrize("variant", BASELINES)
 def test_a_model_of_each_type(mix, variant):
+    is_costly = (mix, variant) != (ALL_DIFFERENT, "baseline")
+    if is_costly and not carried_results():
+        skip_on_software()
     path = tiny_model("llama-tiny", mix, layers=1)
     peer = peer_without_rounding(path, IDS)
-    if (mix, variant) != (ALL_DIFFERENT, "baseline"):
+    if is_costly:
         skip_on_software()
     with parity_engine(path, variant, ubatch_size=32) as engine:
         check_prefill_and_decode(engine, peer, IDS, variant)

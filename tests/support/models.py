@@ -54,17 +54,19 @@ def peer_logits_for(
     return peer_result(path, (id_list, options), run_peer)
 
 
-def peer_result(path: Path, arguments: object, run_peer: Callable[[Path], object]) -> np.ndarray:
-    """The array that `run_peer` saves for this file and these arguments.
+def carried_results() -> str | None:
+    """A folder for llama.cpp's results, to carry them to a host without it. So tests ask for them before they skip."""
+    return os.environ.get("VKINFER_PEER_LOGITS")
 
-    VKINFER_PEER_LOGITS names another folder for the results, to carry them to a host without llama.cpp.
-    """
+
+def peer_result(path: Path, arguments: object, run_peer: Callable[[Path], object]) -> np.ndarray:
+    """The array that `run_peer` saves for this file and these arguments."""
 
     def run(draft: Path) -> None:
         require((peer_prefix() / "lib" / "libllama.so").exists(), f"llama.cpp's library in {peer_prefix()}")
         run_peer(draft)
 
-    folder = Path(os.environ.get("VKINFER_PEER_LOGITS") or cache_dir())
+    folder = Path(carried_results() or cache_dir())
     key = _digest(Path(path), arguments, _digest(Path(peer_logits.__file__)))
     return np.load(_made_once(folder / f"peer-logits-{key}.npy", run))
 
